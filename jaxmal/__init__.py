@@ -4,19 +4,19 @@ import importlib
 from typing import Any
 
 from jaxmal import dynamics, games, learners
-from jaxmal.analysis.basins import basins
-from jaxmal.analysis.boundaries import cell_boundaries
-from jaxmal.analysis.cells import cells
-from jaxmal.analysis.continuation import continuation
-from jaxmal.analysis.equilibria import nash_equilibria, pure_equilibria
-from jaxmal.analysis.lyapunov import lyapunov_exponents
-from jaxmal.analysis.nearest import nearest_boundary
-from jaxmal.analysis.regret import regret
-from jaxmal.analysis.rest import find_rest_point, rest_points
-from jaxmal.analysis.separatrix import basin_boundary
-from jaxmal.games.conversion import convert_game
+from jaxmal.analysis.basins.attractors import basins
+from jaxmal.analysis.basins.lyapunov import lyapunov_exponents
+from jaxmal.analysis.basins.separatrix import basin_boundary
+from jaxmal.analysis.cells.boundaries import cell_boundaries
+from jaxmal.analysis.cells.listing import cells
+from jaxmal.analysis.cells.nearest import nearest_boundary
+from jaxmal.analysis.equilibria.nash import nash_equilibria, pure_equilibria
+from jaxmal.analysis.equilibria.regret import regret
+from jaxmal.analysis.rest_points.continuation import continuation
+from jaxmal.analysis.rest_points.points import find_rest_point, rest_points
+from jaxmal.files import read_game, write_game
+from jaxmal.files.conversion import convert_game
 from jaxmal.games.evaluation import average_reward, cell_of, state_games, stationary_distribution
-from jaxmal.games.files import read_game, write_game
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.memory import with_memory
 from jaxmal.games.normal_form import NormalFormGame, PopulationGame

@@ -5,7 +5,7 @@ import truth
 from truth import KEY, PAPERS, close, coordinates, paper_game, policy_of
 
 import jaxmal as jm
-from jaxmal.analysis.cell_space import CellSpace
+from jaxmal.analysis.cells.space import CellSpace
 
 STATES = [("PD", 0), ("PD", 1), ("CI", 0), ("CI", 1)]
 

@@ -12,8 +12,8 @@ from scipy.linalg import helmert
 
 from jaxmal.analysis.programs import evaluation_cost
 from jaxmal.analysis.roots import Approach, Vector, approach_root
-from jaxmal.arrays import Logits, expectation, normalise
-from jaxmal.axes import batch_shape
+from jaxmal.core.arrays import Logits, expectation, normalise
+from jaxmal.core.axes import batch_shape
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.policies import check_game

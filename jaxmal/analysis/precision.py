@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxmal.checks import is_traced, real_dtype
+from jaxmal.core.checks import is_traced, real_dtype
 from jaxmal.games.base import Game
 from jaxmal.learners.rule import Rule
 

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jaxmal.analysis.rows import joined
-from jaxmal.axes import flatten
-from jaxmal.checks import in_sweep, is_traced
+from jaxmal.core.axes import flatten
+from jaxmal.core.checks import in_sweep, is_traced
 from jaxmal.games.base import Game
 from jaxmal.run.shielding import hidden
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import lineax
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import einsum
+from jaxmal.core.arrays import einsum
 
 Vector = Float[Array, " unknowns"]
 Equations = Callable[[Vector], Float[Array, " equations"]]

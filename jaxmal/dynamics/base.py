@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import Logits, expectation
+from jaxmal.core.arrays import Logits, expectation
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play
 from jaxmal.learners.rule import Legal, Memory, Rule

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import Logits
-from jaxmal.axes import replace
-from jaxmal.checks import Requirement, positive
-from jaxmal.dataflow import Dependence, dependence
+from jaxmal.core.arrays import Logits
+from jaxmal.core.axes import replace
+from jaxmal.core.checks import Requirement, positive
+from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.dynamics.base import InLogs, Model, Vector
 from jaxmal.games.base import Game
 from jaxmal.games.chains import restart_rate

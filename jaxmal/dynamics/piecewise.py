@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, UInt32
 
-from jaxmal.axes import Module, over_batch, own_axes, replace
-from jaxmal.checks import as_count
-from jaxmal.derivatives import without_derivative
+from jaxmal.core.axes import Module, over_batch, own_axes, replace
+from jaxmal.core.checks import as_count
+from jaxmal.core.derivatives import without_derivative
 from jaxmal.dynamics.replicator import StateGameReplicator
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play

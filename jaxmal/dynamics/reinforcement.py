@@ -7,8 +7,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import expectation, expected_maximum
-from jaxmal.checks import Requirement, positive, within
+from jaxmal.core.arrays import expectation, expected_maximum
+from jaxmal.core.checks import Requirement, positive, within
 from jaxmal.dynamics.base import Selection, Vector
 from jaxmal.games.play import Play
 from jaxmal.learners.q_learning import leniency_requirement

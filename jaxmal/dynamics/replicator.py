@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from jaxtyping import Array, Float
 
-from jaxmal.checks import Requirement
+from jaxmal.core.checks import Requirement
 from jaxmal.dynamics.base import Selection, Vector
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import einsum, expectation, normalise, softmax
-from jaxmal.axes import own_axes
-from jaxmal.checks import Requirement, distribution, positive
+from jaxmal.core.arrays import einsum, expectation, normalise, softmax
+from jaxmal.core.axes import own_axes
+from jaxmal.core.checks import Requirement, distribution, positive
 from jaxmal.dynamics.base import Dynamics, Vector
 from jaxmal.games.base import Game
 from jaxmal.learners.rule import Legal, Memory, Parameter

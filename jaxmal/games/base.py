@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmal.axes import Module, Shape, batch_shape, batch_shapes
-from jaxmal.checks import Requirement, as_real
+from jaxmal.core.axes import Module, Shape, batch_shape, batch_shapes
+from jaxmal.core.checks import Requirement, as_real
 
 Names = tuple[str, ...]
 Policy = tuple[Float[Array, "... actions"], ...]

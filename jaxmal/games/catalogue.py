@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxmal.checks import as_count, as_real, enforce, positive
+from jaxmal.core.checks import as_count, as_real, enforce, positive
 from jaxmal.games.base import check_players, check_size
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.normal_form import NormalFormGame

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import einsum
+from jaxmal.core.arrays import einsum
 
 
 def restart_rate(like: Array) -> float:

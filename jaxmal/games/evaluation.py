@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxmal.axes import Ranked, over_batch
-from jaxmal.checks import fail_unless, is_traced, satisfied
+from jaxmal.core.axes import Ranked, over_batch
+from jaxmal.core.checks import fail_unless, is_traced, satisfied
 from jaxmal.games.base import Game
 from jaxmal.games.normal_form import NormalFormGame
 from jaxmal.games.play import Play

@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import roots_legendre
 
-from jaxmal.arrays import einsum
+from jaxmal.core.arrays import einsum
 from jaxmal.games.chains import accumulate
 from jaxmal.games.play import Play
 

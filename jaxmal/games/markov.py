@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmal.arrays import normalise
-from jaxmal.axes import Shape, batch_shape, own_axes, replace
-from jaxmal.checks import (
+from jaxmal.core.arrays import normalise
+from jaxmal.core.axes import Shape, batch_shape, own_axes, replace
+from jaxmal.core.checks import (
     Requirement,
     as_numbers,
     as_real,

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmal.checks import as_count
+from jaxmal.core.checks import as_count
 from jaxmal.games.base import check_size
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.normal_form import NormalFormGame

@@ -7,8 +7,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.axes import batch_shape, own_axes, replace
-from jaxmal.checks import Requirement, as_real, enforce, finite
+from jaxmal.core.axes import batch_shape, own_axes, replace
+from jaxmal.core.checks import Requirement, as_real, enforce, finite
 from jaxmal.games.base import Game, as_action_names, as_names, per_player_arrays
 
 

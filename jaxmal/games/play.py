@@ -6,7 +6,7 @@ from functools import cached_property
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import einsum, quotient
+from jaxmal.core.arrays import einsum, quotient
 from jaxmal.games.base import Game, check_size
 from jaxmal.games.chains import accumulate, passages, restart_rate
 

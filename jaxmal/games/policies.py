@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxmal.arrays import normalise
-from jaxmal.axes import Ranked, batch_shape, over_batch
-from jaxmal.checks import Requirement, as_count, as_numbers, distribution, enforce, on_host
+from jaxmal.core.arrays import normalise
+from jaxmal.core.axes import Ranked, batch_shape, over_batch
+from jaxmal.core.checks import Requirement, as_count, as_numbers, distribution, enforce, on_host
 from jaxmal.games.base import Game, Policy, check_size
 
 

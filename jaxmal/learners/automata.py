@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import normalise
-from jaxmal.checks import Requirement, within
+from jaxmal.core.arrays import normalise
+from jaxmal.core.checks import Requirement, within
 from jaxmal.games.base import Game
 from jaxmal.games.excursions import mean_reward_rates
 from jaxmal.games.play import Play

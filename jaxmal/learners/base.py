@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import jax
 from jaxtyping import Array, Float, Int
 
-from jaxmal.arrays import einsum
+from jaxmal.core.arrays import einsum
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play
 from jaxmal.learners.rule import Legal, Memory, Rule, is_change

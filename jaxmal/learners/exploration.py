@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import greedy, normalise, softmax
-from jaxmal.checks import Requirement, positive, within
+from jaxmal.core.arrays import greedy, normalise, softmax
+from jaxmal.core.checks import Requirement, positive, within
 from jaxmal.learners.rule import Legal, Parameter, Parametrised
 
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import Logits, greedy, normalise
-from jaxmal.checks import Requirement, within
+from jaxmal.core.arrays import Logits, greedy, normalise
+from jaxmal.core.checks import Requirement, within
 from jaxmal.learners.base import Learner, Transition
 from jaxmal.learners.rule import Legal, Memory, Parameter
 

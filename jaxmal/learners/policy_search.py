@@ -7,8 +7,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import Logits, best_value, greedy, normalise
-from jaxmal.checks import Requirement, within
+from jaxmal.core.arrays import Logits, best_value, greedy, normalise
+from jaxmal.core.checks import Requirement, within
 from jaxmal.learners.base import Learner, Transition
 from jaxmal.learners.rule import Legal, Memory, Parameter
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import best_value, expected_maximum
-from jaxmal.checks import Requirement, on_host, within
+from jaxmal.core.arrays import best_value, expected_maximum
+from jaxmal.core.checks import Requirement, on_host, within
 from jaxmal.learners.base import Learner, Transition
 from jaxmal.learners.exploration import Exploration
 from jaxmal.learners.rule import Assign, Legal, Memory, Parameter

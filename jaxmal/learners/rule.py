@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxmal.arrays import normalise
-from jaxmal.axes import Module, batch_shape, replace
-from jaxmal.checks import Requirement, as_real, discount_factor, enforce, real_dtype
-from jaxmal.closures import Closure
+from jaxmal.core.arrays import normalise
+from jaxmal.core.axes import Module, batch_shape, replace
+from jaxmal.core.checks import Requirement, as_real, discount_factor, enforce, real_dtype
+from jaxmal.core.closures import Closure
 from jaxmal.games.base import Game
 
 Memory = Any  # A pytree of arrays.

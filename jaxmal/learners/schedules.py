@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.checks import Requirement, positive, within
+from jaxmal.core.checks import Requirement, positive, within
 from jaxmal.learners.rule import Parameter, Parametrised
 
 

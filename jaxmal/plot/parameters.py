@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxmal.analysis.continuation import Continuation
+from jaxmal.analysis.rest_points.continuation import Continuation
 from jaxmal.plot.planes import Coordinate, State
 from jaxmal.plot.style import axes, colour, legend_entry, text
 

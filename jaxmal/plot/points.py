@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from jaxmal.analysis.rest import RestPoints
+from jaxmal.analysis.rest_points.points import RestPoints
 from jaxmal.analysis.tables import cell_name
 from jaxmal.plot.planes import State, plane_of
 from jaxmal.plot.style import colour, legend_entry, text

@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 from scipy.spatial import KDTree
 
-from jaxmal.analysis.basins import Basins
-from jaxmal.analysis.boundaries import CellBoundaries
+from jaxmal.analysis.basins.attractors import Basins
+from jaxmal.analysis.basins.separatrix import BasinBoundary
+from jaxmal.analysis.cells.boundaries import CellBoundaries
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import distinct_masks
-from jaxmal.analysis.separatrix import BasinBoundary
 from jaxmal.analysis.tables import cell_name
 from jaxmal.games.base import Game
 from jaxmal.games.evaluation import cell_of

@@ -12,8 +12,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxmal.axes import Shape, batch_shapes, broadcast_batch
-from jaxmal.checks import is_traced, real_dtype
+from jaxmal.core.axes import Shape, batch_shapes, broadcast_batch
+from jaxmal.core.checks import is_traced, real_dtype
 from jaxmal.run.block import Block, Kernel
 from jaxmal.run.chunks import chunk_size, compile_for, in_chunks, on_cpu, workers
 from jaxmal.run.failures import Status, spoil

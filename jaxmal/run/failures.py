@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxmal.checks import fail_unless, in_sweep, is_traced
+from jaxmal.core.checks import fail_unless, in_sweep, is_traced
 
 
 class RunError(RuntimeError):

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from jaxmal.arrays import Logits
-from jaxmal.axes import record, replace
-from jaxmal.checks import real_dtype
-from jaxmal.derivatives import through_jacobian
+from jaxmal.core.arrays import Logits
+from jaxmal.core.axes import record, replace
+from jaxmal.core.checks import real_dtype
+from jaxmal.core.derivatives import through_jacobian
 from jaxmal.dynamics.base import Model
 from jaxmal.games.replies import reward_scales
 from jaxmal.run.block import Block, Kernel, lanes_for, runs_first

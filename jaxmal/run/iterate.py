@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.checks import is_traced
+from jaxmal.core.checks import is_traced
 from jaxmal.games.base import Game
 from jaxmal.run.block import Block, lanes_for, runs_first
 from jaxmal.run.failures import then

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxmal.axes import Module, batch_shape, over_batch, own_axes
-from jaxmal.checks import Requirement, as_real, enforce, on_host, satisfied
+from jaxmal.core.axes import Module, batch_shape, over_batch, own_axes
+from jaxmal.core.checks import Requirement, as_real, enforce, on_host, satisfied
 from jaxmal.games.base import Game
 from jaxmal.games.policies import one_per_player
 from jaxmal.run.failures import Status, deliver, spoil, then

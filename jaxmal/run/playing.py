@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxmal.arrays import compensated_add
+from jaxmal.core.arrays import compensated_add
 from jaxmal.games.base import Game, Policy
 from jaxmal.learners.base import DelayedLearner, Transition, Visit
 from jaxmal.learners.rule import Memory

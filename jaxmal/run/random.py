@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from jaxmal.axes import Module, own_axes
+from jaxmal.core.axes import Module, own_axes
 
 Generator = tuple[UInt32[Array, ""], ...]
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.axes import replace
-from jaxmal.checks import is_traced
-from jaxmal.derivatives import variation
+from jaxmal.core.axes import replace
+from jaxmal.core.checks import is_traced
+from jaxmal.core.derivatives import variation
 from jaxmal.dynamics.piecewise import Held, PiecewiseReplicator
 from jaxmal.games.play import Play
 from jaxmal.games.replies import (

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxmal.axes import batch_shape, own_axes, record
-from jaxmal.checks import real_dtype, satisfied
-from jaxmal.closures import Closure
+from jaxmal.core.axes import batch_shape, own_axes, record
+from jaxmal.core.checks import real_dtype, satisfied
+from jaxmal.core.closures import Closure
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.batch import run_kernel
 from jaxmal.run.block import Kernel

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from jaxmal.dataflow import equations_within
+from jaxmal.core.dataflow import equations_within
 
 
 def hidden(function: Callable[..., Any]) -> Callable[..., Any]:

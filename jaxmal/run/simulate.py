@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxmal.arrays import compensated_add
-from jaxmal.axes import Module, Ranked, batch_shape, broadcast_batch, own_axes
-from jaxmal.checks import as_count, is_traced
+from jaxmal.core.arrays import compensated_add
+from jaxmal.core.axes import Module, Ranked, batch_shape, broadcast_batch, own_axes
+from jaxmal.core.checks import as_count, is_traced
 from jaxmal.games.base import Game
 from jaxmal.run.block import Block, lanes_for, runs_first
 from jaxmal.run.failures import then

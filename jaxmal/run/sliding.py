@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
-from jaxmal.arrays import best_value, compensated_add
-from jaxmal.derivatives import variation
+from jaxmal.core.arrays import best_value, compensated_add
+from jaxmal.core.derivatives import variation
 from jaxmal.dynamics.mean_field import MeanField
 from jaxmal.run.block import Block, runs_first
 from jaxmal.run.failures import Status, then

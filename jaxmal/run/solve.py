@@ -7,8 +7,8 @@ import diffrax
 import jax
 import numpy as np
 
-from jaxmal.axes import over_batch, replace
-from jaxmal.checks import (
+from jaxmal.core.axes import over_batch, replace
+from jaxmal.core.checks import (
     as_count,
     as_numbers,
     as_real,

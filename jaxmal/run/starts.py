@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxmal.arrays import normalise
-from jaxmal.axes import Ranked, batch_shape, flatten
-from jaxmal.checks import Requirement, enforce, finite, is_traced, on_host, satisfied
+from jaxmal.core.arrays import normalise
+from jaxmal.core.axes import Ranked, batch_shape, flatten
+from jaxmal.core.checks import Requirement, enforce, finite, is_traced, on_host, satisfied
 from jaxmal.games.policies import as_users_see, one_per_player, player_array, policy_requirements, with_state_axis
 from jaxmal.run.failures import Status, first_failure
 from jaxmal.run.team import Memories, Team

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxmal.arrays import compensated_add
-from jaxmal.axes import flatten
-from jaxmal.checks import as_count, is_traced, real_dtype
+from jaxmal.core.arrays import compensated_add
+from jaxmal.core.axes import flatten
+from jaxmal.core.checks import as_count, is_traced, real_dtype
 from jaxmal.learners.rule import Assign, Memory, is_change
 from jaxmal.run.block import Block, Kernel, runs_first
 from jaxmal.run.chunks import on_cpu

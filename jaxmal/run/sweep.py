@@ -12,12 +12,12 @@ import numpy as np
 from jax.experimental import checkify, multihost_utils
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxmal.checks import SWEEP_AXIS
-from jaxmal.dataflow import equations_within
+from jaxmal.core.checks import SWEEP_AXIS
+from jaxmal.core.dataflow import equations_within
+from jaxmal.core.fingerprints import Traced
 from jaxmal.run.batch import runs_and_lanes
 from jaxmal.run.chunks import chunk_size, compile_for, in_chunks, on_cpu, refuse_oversized, workers
 from jaxmal.run.failures import spoil
-from jaxmal.run.fingerprints import Traced
 from jaxmal.run.random import as_key
 from jaxmal.run.shielding import shielded
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxmal.axes import flatten, record
+from jaxmal.core.axes import flatten, record
 from jaxmal.run.lanes import Rows
 
 # Up to this size, selecting among all rows is faster than gathering one.

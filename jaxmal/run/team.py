@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
-from jaxmal.axes import record, replace
-from jaxmal.checks import Requirement, enforce
-from jaxmal.dataflow import Dependence, dependence
+from jaxmal.core.axes import record, replace
+from jaxmal.core.checks import Requirement, enforce
+from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.dynamics.base import Model
 from jaxmal.dynamics.mean_field import MeanField
 from jaxmal.games.base import Game, Policy

@@ -6,8 +6,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmal.axes import Module, own_axes
-from jaxmal.checks import as_real, is_traced
+from jaxmal.core.axes import Module, own_axes
+from jaxmal.core.checks import as_real, is_traced
 from jaxmal.games.base import Game, Names, Policy
 
 if TYPE_CHECKING:

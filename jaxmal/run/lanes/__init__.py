@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxmal.axes import flatten
+from jaxmal.core.axes import flatten
 from jaxmal.run.lanes.translation import evaluate
 from jaxmal.run.lanes.wholes import Axis, shape_of_one_run
 

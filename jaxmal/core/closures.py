@@ -7,8 +7,8 @@ import equinox as eqx
 import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxmal.axes import Module, flatten, own_axes
-from jaxmal.checks import is_traced
+from jaxmal.core.axes import Module, flatten, own_axes
+from jaxmal.core.checks import is_traced
 
 
 class Closure(Module):

@@ -12,10 +12,17 @@ from jaxtyping import Array
 
 from jaxmal.analysis.coordinates import Chart
 from jaxmal.analysis.programs import program
+from jaxmal.analysis.rest_points.stability import (
+    NEGLIGIBLE,
+    Linearisation,
+    eigenvalues,
+    linearisation,
+    nudge,
+    with_smoothness,
+)
 from jaxmal.analysis.roots import OnCurve, step_along, value_and_jacobian
 from jaxmal.analysis.rows import take
-from jaxmal.analysis.stability import NEGLIGIBLE, Linearisation, eigenvalues, linearisation, nudge, with_smoothness
-from jaxmal.run.fingerprints import Traced
+from jaxmal.core.fingerprints import Traced
 from jaxmal.run.team import Memories
 
 _LONGEST_STEP = 0.04

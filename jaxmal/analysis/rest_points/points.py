@@ -9,16 +9,16 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxmal.analysis.coordinates import Chart, autonomous
+from jaxmal.analysis.equilibria.regret import is_negligible, regret_of_rows
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.programs import search_program
-from jaxmal.analysis.regret import is_negligible, regret_of_rows
-from jaxmal.analysis.rest_search import search
+from jaxmal.analysis.rest_points.search import search
+from jaxmal.analysis.rest_points.sliding import symmetric_sliding_points
+from jaxmal.analysis.rest_points.stability import classify, eigenvalues, stacked
 from jaxmal.analysis.roots import implicit, tolerance
 from jaxmal.analysis.rows import joined, take
-from jaxmal.analysis.sliding_rest import symmetric_sliding_points
-from jaxmal.analysis.stability import classify, eigenvalues, stacked
 from jaxmal.analysis.tables import counted, policy_columns, table
-from jaxmal.axes import Ranked, over_batch
+from jaxmal.core.axes import Ranked, over_batch
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import Status, deliver, spoil, then

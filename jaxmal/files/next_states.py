@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxmal.checks import SUM_TOLERANCE
+from jaxmal.core.checks import SUM_TOLERANCE
+from jaxmal.files.columns import Columns
+from jaxmal.files.sheets import unmarked
 from jaxmal.games.base import check_size
-from jaxmal.games.files.columns import Columns
-from jaxmal.games.files.sheets import unmarked
 
 
 def next_states(columns: Columns, states: list[str]) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import openpyxl
 from openpyxl.utils.exceptions import IllegalCharacterError
 
-from jaxmal.games.files.sheets import Sheet, sheet_of_rows
+from jaxmal.files.sheets import Sheet, sheet_of_rows
 
 MAX_UNPACKED_BYTES = 2**30
 # Excel's own limits.

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxmal.analysis.basins.survey import survey
 from jaxmal.analysis.coordinates import Chart, autonomous, jacobian_cost
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.programs import program
-from jaxmal.analysis.survey import survey
-from jaxmal.axes import over_batch
-from jaxmal.checks import enforce, positive, within
+from jaxmal.core.axes import over_batch
+from jaxmal.core.checks import enforce, positive, within
 from jaxmal.dynamics import PiecewiseReplicator, Projection
 from jaxmal.games.base import Game
 from jaxmal.run.failures import Status, deliver, then

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from jaxmal.games.files.sheets import OPENING_ROWS, Sheet, check_cells, is_header, sheet_of_rows
+from jaxmal.files.sheets import OPENING_ROWS, Sheet, check_cells, is_header, sheet_of_rows
 
 # The comma is last because it may be a decimal mark.
 _SEPARATORS = "\t;,"

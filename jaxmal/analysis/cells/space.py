@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmal.analysis.arrival import until_arrival
+from jaxmal.analysis.cells.arrival import until_arrival
 from jaxmal.analysis.programs import evaluation_cost, in_batches, program
-from jaxmal.arrays import normalise, quotient
-from jaxmal.axes import Module
+from jaxmal.core.arrays import normalise, quotient
+from jaxmal.core.axes import Module
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.play import Play

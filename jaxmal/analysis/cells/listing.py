@@ -11,12 +11,12 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jaxmal.analysis.cell_space import CellSpace
+from jaxmal.analysis.cells.space import CellSpace
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.programs import in_batches, program
 from jaxmal.analysis.rows import distinct_masks
 from jaxmal.analysis.tables import cell_name, counted, policy_columns, table
-from jaxmal.checks import as_count
+from jaxmal.core.checks import as_count
 from jaxmal.games.base import Game
 from jaxmal.run.trajectory import Labels
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmal.analysis.programs import in_batches, program, sweepable
 from jaxmal.analysis.rows import Rows
-from jaxmal.arrays import best_value, einsum
+from jaxmal.core.arrays import best_value, einsum
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.chains import accumulate, restart_rate
 from jaxmal.games.evaluation import evaluate

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxmal.files.columns import ARROW, Columns
+from jaxmal.files.next_states import next_states
+from jaxmal.files.numerals import check_decimal_marks
+from jaxmal.files.sheets import Sheet, unmarked
 from jaxmal.games.base import Game, check_players, check_size
-from jaxmal.games.files.columns import ARROW, Columns
-from jaxmal.games.files.next_states import next_states
-from jaxmal.games.files.numerals import check_decimal_marks
-from jaxmal.games.files.sheets import Sheet, unmarked
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.normal_form import NormalFormGame, PopulationGame
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxmal.files.columns import ARROW
+from jaxmal.files.sheets import check_cells
 from jaxmal.games.base import Game
-from jaxmal.games.files.columns import ARROW
-from jaxmal.games.files.sheets import check_cells
 from jaxmal.games.markov import MarkovGame
 
 

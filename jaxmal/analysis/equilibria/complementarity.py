@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxmal.analysis.programs import program
 from jaxmal.analysis.roots import approach_root, step_along
-from jaxmal.arrays import normalise
+from jaxmal.core.arrays import normalise
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.play import Play
 from jaxmal.games.replies import reward_scales

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from jaxmal.analysis.cell_space import CellSpace
+from jaxmal.analysis.cells.space import CellSpace
 from jaxmal.analysis.programs import search_program
 from jaxmal.analysis.roots import Vector, approach_root, implicit, tolerance, value_and_jacobian
-from jaxmal.axes import Ranked, over_batch
-from jaxmal.checks import satisfied
+from jaxmal.core.axes import Ranked, over_batch
+from jaxmal.core.checks import satisfied
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.policies import as_policy, policy_requirements
 from jaxmal.games.replies import tie_tolerance

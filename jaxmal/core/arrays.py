@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxmal.dataflow import NO_JUMP
+from jaxmal.core.dataflow import NO_JUMP
 
 
 def einsum(formula: str, left: Array, right: Array) -> Array:

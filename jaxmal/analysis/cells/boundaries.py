@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.cell_space import CellSpace
-from jaxmal.analysis.cells import explore
+from jaxmal.analysis.cells.listing import explore
+from jaxmal.analysis.cells.space import CellSpace
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.programs import in_batches, program
 from jaxmal.analysis.rows import Rows, crossing_pairs, distinct, distinct_masks
 from jaxmal.analysis.tables import cell_name, counted, table
-from jaxmal.checks import as_count
+from jaxmal.core.checks import as_count
 from jaxmal.games.base import Game
 from jaxmal.run.trajectory import Labels
 

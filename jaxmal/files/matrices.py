@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmal.games.files.numerals import check_decimal_marks, is_number, number
-from jaxmal.games.files.sheets import Sheet, unmarked
+from jaxmal.files.numerals import check_decimal_marks, is_number, number
+from jaxmal.files.sheets import Sheet, unmarked
 from jaxmal.games.normal_form import NormalFormGame
 
 

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.branches import BranchPoint, Family, Tracker, advance_along
 from jaxmal.analysis.coordinates import Chart, autonomous
 from jaxmal.analysis.precision import in_float64, widened
 from jaxmal.analysis.programs import program
-from jaxmal.analysis.rest_search import search
+from jaxmal.analysis.rest_points.branches import BranchPoint, Family, Tracker, advance_along
+from jaxmal.analysis.rest_points.search import search
+from jaxmal.analysis.rest_points.stability import classify, eigenvalues, stacked
 from jaxmal.analysis.rows import take
-from jaxmal.analysis.stability import classify, eigenvalues, stacked
 from jaxmal.analysis.tables import counted, policy_columns, table
+from jaxmal.core.fingerprints import Traced
 from jaxmal.games.policies import as_users_see
-from jaxmal.run.fingerprints import Traced
 from jaxmal.run.team import Memories, Team
 from jaxmal.run.trajectory import Labels
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxmal.analysis.basins import labelled_ends
+from jaxmal.analysis.basins.attractors import labelled_ends
+from jaxmal.analysis.basins.settling import Settler
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import Rows, crossing_pairs
-from jaxmal.analysis.settling import Settler
 from jaxmal.analysis.tables import counted, policy_columns, table
-from jaxmal.checks import as_count, enforce, positive
+from jaxmal.core.checks import as_count, enforce, positive
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see, quasi_random_policies
 from jaxmal.run.trajectory import Labels

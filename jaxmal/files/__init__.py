@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxmal.files.nfg import format_nfg, parse_nfg
 from jaxmal.games.base import Game
-from jaxmal.games.files.nfg import format_nfg, parse_nfg
 from jaxmal.games.policies import check_game
 
 MAX_FILE_BYTES = 2**28
@@ -35,7 +35,7 @@ def read_game(source: Any, *, decimal: str | None = None, encoding: str = "utf-8
 
 
 def _read_tables(sources: Sequence[Any], decimal: str | None, encoding: str) -> Game:
-    from jaxmal.games.files import delimited, long_table, matrices, sheets, workbooks  # pandas is slow to import.
+    from jaxmal.files import delimited, long_table, matrices, sheets, workbooks  # pandas is slow to import.
 
     found = []
     for source in sources:
@@ -57,7 +57,7 @@ def _read_tables(sources: Sequence[Any], decimal: str | None, encoding: str) -> 
 
 def write_game(game: Game, path: str | os.PathLike[str]) -> None:
     """Write a game so that `read_game` gives it back exactly: as `.nfg`, or as a long table in any of its formats."""
-    from jaxmal.games.files import delimited, long_rows, workbooks
+    from jaxmal.files import delimited, long_rows, workbooks
 
     check_game(game, single="write_game")
     with _failing_to(f"write {os.fspath(path)}"):

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.complementarity import System, along_curve, from_guesses
+from jaxmal.analysis.equilibria.complementarity import System, along_curve, from_guesses
+from jaxmal.analysis.equilibria.regret import centred, is_negligible, regret_of_rows, rounding, values_per_step
+from jaxmal.analysis.equilibria.vertices import extreme_equilibria, extreme_symmetric_equilibria, is_resolved
 from jaxmal.analysis.faces import count_faces, faces, legal_masks, random_on
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.programs import in_batches, program
-from jaxmal.analysis.regret import centred, is_negligible, regret_of_rows, rounding, values_per_step
 from jaxmal.analysis.rows import Rows, distinct, flattened, joined
 from jaxmal.analysis.tables import counted, policy_columns, table
-from jaxmal.analysis.vertices import extreme_equilibria, extreme_symmetric_equilibria, is_resolved
-from jaxmal.checks import as_count
+from jaxmal.core.checks import as_count
 from jaxmal.games.base import Game
 from jaxmal.games.normal_form import PopulationGame
 from jaxmal.games.play import Play

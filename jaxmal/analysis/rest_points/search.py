@@ -8,13 +8,19 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxmal.analysis.coordinates import Chart, holds_policy, jacobian_cost, jacobians_at_once
+from jaxmal.analysis.equilibria.regret import payoff_ranges
 from jaxmal.analysis.faces import count_faces, faces, legal_masks, random_on
 from jaxmal.analysis.programs import in_batches, program
-from jaxmal.analysis.regret import payoff_ranges
+from jaxmal.analysis.rest_points.stability import (
+    Linearisation,
+    eigenvalues_within,
+    linearisation,
+    nudge,
+    with_smoothness,
+)
 from jaxmal.analysis.roots import tolerance
 from jaxmal.analysis.rows import distinct, flattened, take
-from jaxmal.analysis.stability import Linearisation, eigenvalues_within, linearisation, nudge, with_smoothness
-from jaxmal.checks import as_count
+from jaxmal.core.checks import as_count
 from jaxmal.games.policies import with_state_axis
 from jaxmal.run.starts import as_start, plain
 from jaxmal.run.team import Memories, Team

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmal.analysis.basins.survey import policy_jacobians, survey
 from jaxmal.analysis.coordinates import autonomous
 from jaxmal.analysis.programs import in_batches, program
 from jaxmal.analysis.rows import Rows, flattened, take
-from jaxmal.analysis.survey import policy_jacobians, survey
-from jaxmal.axes import Ranked, batch_shape
+from jaxmal.core.axes import Ranked, batch_shape
 from jaxmal.games.base import Game
 from jaxmal.games.replies import reward_scales
 from jaxmal.run.solve import solve

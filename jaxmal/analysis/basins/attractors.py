@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxmal.analysis.basins.settling import Settler, save_nothing
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import Rows, distinct, flattened
-from jaxmal.analysis.settling import Settler, save_nothing
 from jaxmal.analysis.tables import counted, policy_columns, table
-from jaxmal.checks import enforce, positive
+from jaxmal.core.checks import enforce, positive
 from jaxmal.games.base import Game
 from jaxmal.games.policies import check_game
 from jaxmal.learners.base import Fixed, Learner

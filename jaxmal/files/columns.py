@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmal.games.files.numerals import number
-from jaxmal.games.files.sheets import Sheet
+from jaxmal.files.numerals import number
+from jaxmal.files.sheets import Sheet
 
 # Between the player and the state in the title of a reward by next state.
 ARROW = " -> "

@@ -1,0 +1,1 @@
+"""Where paths end up, and how fast they part."""

@@ -1,0 +1,1 @@
+"""The cells of a state, and their boundaries."""

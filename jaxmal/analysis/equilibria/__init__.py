@@ -1,0 +1,1 @@
+"""Nash equilibria and regret."""

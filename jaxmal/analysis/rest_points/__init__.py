@@ -1,0 +1,1 @@
+"""Rest points, their stability, and how they move with a parameter."""

@@ -1,0 +1,1 @@
+"""Checks, axes, arrays and jaxpr helpers. They know none of their callers."""
