@@ -46,6 +46,14 @@ class Ranked:
     rank: int = dataclasses.field(metadata={"static": True})
 
 
+@record
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    """Arrays that have no batch axes."""
+
+    value: Any = dataclasses.field(metadata=own_axes(lambda _, leaf: leaf.ndim))
+
+
 def batch_shapes(tree: Any) -> list[Shape]:
     """The leading axes of each leaf, in the order of `jax.tree.leaves`."""
     leaves, structure = jax.tree.flatten(tree)
@@ -81,8 +89,10 @@ def _dynamic_fields(module: Any) -> list[tuple[str, Any]]:
 
 def broadcast_batch(shapes: list[Shape]) -> Shape:
     distinct = sorted(set(shapes) - {()})
+    if len(distinct) < 2:
+        return distinct[0] if distinct else ()
     try:
-        return np.broadcast_shapes(*distinct) if distinct else ()
+        return np.broadcast_shapes(*distinct)
     except ValueError:
         raise ValueError(
             f"The leading axes of the game, the start and the parameters are {', '.join(map(str, distinct))}, which "

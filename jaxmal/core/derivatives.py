@@ -1,15 +1,15 @@
 """Control over differentiation: refusing it, adding a missing term, and reversing a forward-only computation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 
 def _is_perturbed(tangent: Any) -> bool:
@@ -32,6 +32,34 @@ def without_derivative(tree: Any, reason: str) -> Any:
 def variation(value: Array) -> Array:
     """Zero, with the derivative of `value`."""
     return value - jax.lax.stop_gradient(value)
+
+
+@jax.custom_jvp
+def is_differentiated(value: Array) -> Bool[Array, ""]:
+    """Whether a derivative is being taken in something on which `value` depends."""
+    return jnp.array(False)
+
+
+@functools.partial(is_differentiated.defjvp, symbolic_zeros=True)
+def _has_tangent(_: Any, tangents: Any) -> tuple[Array, Any]:
+    return jnp.array(_is_perturbed(tangents[0])), np.zeros((), jax.dtypes.float0)
+
+
+def by_forward_mode(function: Callable[..., Any], *point: Array, has_aux: bool) -> tuple[Any, Any, Any]:
+    """`jax.vjp` for a function that reverse mode cannot go through. It costs a forward pass for each input number."""
+    assert has_aux
+    flat, unravel = ravel_pytree(point)
+
+    def back(cotangents: list[Array]) -> Any:
+        def entry(index: Array) -> Array:
+            direction = unravel(jax.nn.one_hot(index, len(flat), dtype=flat.dtype))
+            changes = jax.jvp(function, point, direction, has_aux=True)[1]
+            return sum(map(jnp.vdot, cotangents, changes), jnp.zeros((), flat.dtype))
+
+        return unravel(jax.lax.map(entry, jnp.arange(len(flat))))
+
+    results, beside = function(*point)
+    return results, back, beside
 
 
 def through_jacobian(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

@@ -1,0 +1,6 @@
+"""Runs any JAX function over a batch, as one native function or else under `jax.vmap`. It knows nothing of games."""
+
+from jaxmal.backend.batching import run_batch
+from jaxmal.backend.programs import Job, Mode, before
+
+__all__ = ["Job", "Mode", "before", "run_batch"]

@@ -1,0 +1,181 @@
+"""A job over the broadcast leading axes of its inputs, as a primitive that `jit`, `vmap` and `grad` can reach."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxmal.backend import chunks
+from jaxmal.backend.compiler.operations import DEFINITIONS
+from jaxmal.backend.machine import aligned_empty, on_cpu
+from jaxmal.backend.native import Kernel
+from jaxmal.backend.paths import native_kernel
+from jaxmal.backend.programs import Job, Program, chosen, merged, program_for
+from jaxmal.core.axes import Shape, batch_shapes, broadcast_batch
+
+Shapes = tuple[Shape, ...]
+
+
+def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = False) -> tuple[Any, Any]:
+    """What `vmap` would make of `job(inputs)`: its results and its status, with the inputs' batch axes in front.
+
+    With `throw` the job reports any status but 0. With `on_host`, concrete inputs give NumPy arrays.
+    """
+    leaves, structure = jax.tree.flatten(inputs)
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    leaves, shapes = list(map(_canonical, leaves)), tuple(batch_shapes(inputs))
+    if math.prod(batch := broadcast_batch(list(shapes))) == 0:
+        raise ValueError(f"The batch has shape {batch}, so there is nothing to run.")
+    types = tuple((leaf.shape[len(shape) :], leaf.dtype) for leaf, shape in zip(leaves, shapes, strict=True))
+    program = program_for(job, structure, types, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+    compute = _batch.bind if traced else _on_host if on_host else _eagerly
+    results = compute(*leaves, program=program, shapes=shapes, throw=throw)
+    return program.structure.unflatten(results)
+
+
+def _canonical(leaf: Any) -> Any:
+    """A game or a rule may have been built before the precision was changed."""
+    if isinstance(leaf, jax.core.Tracer):
+        return leaf
+    array = np.asarray(leaf)
+    return np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype), "C")
+
+
+def _launch(kernel: Kernel, program: Program, shapes: Shapes, arrays: Sequence[Any], outputs: Sequence[Any]) -> None:
+    batch = broadcast_batch(list(shapes))
+    rows = {
+        shape: np.ascontiguousarray(np.broadcast_to(np.arange(size, dtype=np.int64).reshape(shape), batch))
+        for shape in set(shapes)
+        if (size := math.prod(shape)) > 1
+    }
+    kernel(arrays, list(map(rows.get, shapes)), outputs, math.prod(batch), program.job.unit)
+
+
+def _check(program: Program, status: np.ndarray) -> np.ndarray:
+    if status.any():
+        program.job.report(status)
+    return status
+
+
+def _on_host(*leaves: Any, program: Program, shapes: Shapes, throw: bool) -> list[np.ndarray]:
+    arrays = [np.asarray(leaf, each.dtype, "C") for leaf, each in zip(leaves, program.inputs, strict=True)]
+    if kernel := native_kernel(program, shapes, on_cpu()):
+        batch = broadcast_batch(list(shapes))
+        outputs = [aligned_empty(batch + each.shape, each.dtype) for each in program.outputs]
+        _launch(kernel, program, shapes, arrays, outputs)
+    else:
+        outputs = chunks.on_host(program, shapes, arrays)
+    if throw:
+        _check(program, outputs[-1])
+    return outputs
+
+
+def _eagerly(*leaves: Any, **params: Any) -> list[Any]:
+    outputs = _on_host(*leaves, **params)
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(outputs, may_alias=True)
+
+
+def _result_types(*_: Any, program: Program, shapes: Shapes, throw: bool) -> list[Any]:
+    batch = broadcast_batch(list(shapes))
+    return [jax.core.ShapedArray(batch + each.shape, each.dtype) for each in program.outputs]
+
+
+def _in_xla(*leaves: Any, program: Program, shapes: Shapes, throw: bool) -> list[Any]:
+    *results, status = chunks.in_program(program, shapes, leaves)
+    if throw:
+        check = functools.partial(jax.pure_callback, functools.partial(_check, program), jax.typeof(status))
+        status = jax.lax.cond(status.any(), check, lambda status: status, status)
+        # The results depend on the check, so that XLA keeps it.
+        results = [jnp.where(status.any(), jnp.zeros_like(each), each) for each in results]
+    return [*results, status]
+
+
+def _lowered(context: Any, *operands: Any, program: Program, shapes: Shapes, throw: bool, cpu: bool = False) -> Any:
+    if kernel := native_kernel(program, shapes, cpu):
+
+        def call(_: Any, outputs: Any, *leaves: Any) -> None:
+            outputs = list(map(np.asarray, outputs))
+            _launch(kernel, program, shapes, list(map(np.asarray, leaves)), outputs)
+            if throw:
+                _check(program, outputs[-1])
+
+        function = buffer_callback(call, _result_types(program=program, shapes=shapes, throw=throw))
+    else:
+        function = functools.partial(_in_xla, program=program, shapes=shapes, throw=throw)
+    with jax.enable_x64(program.has_float64):
+        return mlir.lower_fun(function)(context, *operands)
+
+
+def _add_batch_axis(leaves: Any, axes: Any, *, shapes: Shapes, **params: Any) -> Any:
+    """A `vmap` is one more leading axis."""
+    rank = max(map(len, shapes))
+
+    def widened(leaf: Any, axis: int | None, shape: Shape) -> tuple[Any, Shape]:
+        if axis is None:
+            return leaf, shape
+        leading = (leaf.shape[axis],) + (1,) * (rank - len(shape))
+        leaf = jnp.moveaxis(leaf, axis, 0)
+        return leaf.reshape(leading + leaf.shape[1:]), leading + shape
+
+    leaves, shapes = zip(*map(widened, leaves, axes, shapes), strict=True)
+    results = _batch.bind(*leaves, shapes=shapes, **params)
+    return results, [0] * len(results)
+
+
+def _derivative(leaves: Any, tangents: Any, *, program: Program, shapes: Shapes, throw: bool) -> Any:
+    program.job.check_derivative()
+    results = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw)
+    varied = tuple(type(each) is not ad.Zero and each.dtype != jax.dtypes.float0 for each in tangents)
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    if not any(varied):
+        return results, zeros
+    operands, shapes = [*leaves, *chosen(varied, tangents)], (*shapes, *chosen(varied, shapes))
+    changes = _batch.bind(*operands, program=program.tangent(varied), shapes=shapes, throw=throw)
+    return results, merged(program.real_outputs, changes, zeros)
+
+
+def _transposed(cotangents: Any, *operands: Any, program: Program, shapes: Shapes, throw: bool) -> list[Any]:
+    """The gradient's program runs forwards again by itself, so nothing but the inputs is kept for it."""
+    assert program.origin
+    (origin, moving), batch = program.origin, broadcast_batch(list(shapes))
+    count, linear = len(moving), list(map(ad.is_undefined_primal, operands))
+    given = [type(each) is not ad.Zero for each in cotangents[:-1]]
+    if not any(given):
+        return [None] * len(operands)
+    varied, felt = merged(moving, linear[count:], moving), merged(origin.real_outputs, given, origin.real_outputs)
+    *pulled, _ = _batch.bind(
+        *operands[:count],
+        *chosen(given, cotangents[:-1]),
+        program=origin.gradient(tuple(varied), tuple(felt)),
+        shapes=(*shapes[:count], *[batch] * sum(given)),
+        throw=throw,
+    )
+
+    def summed(each: Any, shape: Shape) -> Any:
+        padded = (1,) * (len(batch) - len(shape)) + shape
+        axes = tuple(axis for axis, size in enumerate(batch) if padded[axis] != size)
+        return (each.sum(axes) if axes else each).reshape(shape + each.shape[len(batch) :])
+
+    return merged(linear, map(summed, pulled, chosen(linear, shapes)), [None] * len(operands))
+
+
+# A primitive, because `custom_vmap` and `custom_jvp` cannot be stacked so that both `grad(vmap)` and `vmap(grad)` work.
+_batch = Primitive("jaxmal_batch")
+_batch.multiple_results = True
+_batch.def_impl(_eagerly)
+_batch.def_abstract_eval(_result_types)
+mlir.register_lowering(_batch, _lowered)
+mlir.register_lowering(_batch, functools.partial(_lowered, cpu=True), "cpu")
+batching.primitive_batchers[_batch] = _add_batch_axis
+ad.primitive_jvps[_batch] = _derivative
+ad.primitive_transposes[_batch] = _transposed
+# Within another run, a batch is a loop. It cannot raise there, so a failure shows in its results.
+DEFINITIONS[_batch.name] = lambda *leaves, program, shapes, throw: chunks.in_program(program, shapes, leaves, 1)

@@ -1,0 +1,54 @@
+"""The devices, cores and memory at hand."""
+
+import functools
+import math
+import os
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from jaxmal.core.axes import Shape
+
+HOST_MEMORY = psutil.virtual_memory().total
+
+
+class TooLargeError(ValueError, MemoryError):
+    """A result would not fit in memory."""
+
+
+def refuse_oversized(size: int, way_out: str) -> None:
+    limit = _memory_of(devices()[0])
+    if size > limit:
+        raise TooLargeError(
+            f"The result would take {size / 1e9:,.1f} GB, but there are {limit / 1e9:,.1f} GB. {way_out}"
+        )
+
+
+@functools.cache
+def _memory_of(device: Any) -> int:
+    return (device.memory_stats() or {}).get("bytes_limit") or HOST_MEMORY
+
+
+def devices() -> list[Any]:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+
+
+def on_cpu() -> bool:
+    return devices()[0].platform == "cpu"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
+    """An array that starts on a cache line, which JAX adopts without a copy."""
+    buffer = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -address_of(buffer) % 64)
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]

@@ -1,0 +1,97 @@
+"""Machine code for a batch, from LLVM, and its launch on all cores."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from jaxmal.backend.compiler.kernel import Source, source
+from jaxmal.backend.compiler.operations import Translation
+from jaxmal.backend.machine import HOST_MEMORY, address_of, aligned_empty, cores
+from jaxmal.backend.threads import in_threads
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
+# 64-bit numbers in a cache line. Threads keep what they write that far apart.
+_LINE = 8
+
+
+@functools.cache
+def _host() -> tuple[str, str, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def vector_width() -> int:
+    """How many float64 a register holds."""
+    features = _host()[2].split(",")
+    return 8 if "+avx512f" in features else 4 if "+avx" in features else 2
+
+
+def optimised(text: str, triple: str, cpu: str, features: str) -> tuple[Any, Any]:
+    """The module, and the machine that will generate its code. The IR is lean already, and more passes cost seconds."""
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=1, jit=True)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_aggressive_dce_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    return module, machine
+
+
+@functools.lru_cache(128)
+def _engine(text: str) -> Any:
+    """Programs that differ only in name, or in their large constants, have the same text."""
+    engine = llvm.create_mcjit_compiler(*optimised(text, *_host()))
+    engine.finalize_object()
+    return engine
+
+
+class Kernel:
+    """A program compiled for this CPU, with `lanes` runs advancing together."""
+
+    def __init__(self, program: Translation, lanes: int) -> None:
+        self.lanes = lanes
+        self.source: Source = source(program, lanes, lanes if lanes > 1 else vector_width(), _host()[0])
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        self._engine = _engine(self.source.text)
+        return _SIGNATURE(self._engine.get_function_address("run"))
+
+    def __call__(
+        self,
+        inputs: Sequence[np.ndarray],
+        rows: Sequence[np.ndarray | None],
+        outputs: Sequence[np.ndarray],
+        total: int,
+        unit: str,
+    ) -> None:
+        """Fill `outputs`. For each input that runs do not share, `rows` has the row that belongs to each run."""
+        given = [array for pair in zip(inputs, rows, strict=True) for array in pair if array is not None]
+        arrays = [*given, *self.source.constants, *outputs]
+        arguments = np.array([total, *map(address_of, arrays)], np.uint64)
+        threads = min(cores(), math.ceil(total / self.lanes), HOST_MEMORY // (4 * self.source.scratch + 1) + 1)
+        # A line each for the counter of runs, the flag that stops them, and every thread's progress.
+        board = np.zeros((2 + threads, 2 * _LINE))
+        function, start, step = self._function, address_of(board), board.strides[0]
+
+        def work(thread: int, _alive: Any = (self, arrays)) -> None:
+            scratch = aligned_empty((self.source.scratch,), np.uint8)
+            function(address_of(arguments), address_of(scratch), start, start + step, address_of(board[2 + thread]))
+
+        def done() -> float:
+            now, whole, blocks = board[2:, :3].T
+            return self.lanes * (blocks + np.nan_to_num(np.clip(now / np.where(whole > 0, whole, 1), 0, 1))).sum()
+
+        def stop() -> bool:
+            board[1] = 1
+            return True
+
+        tasks = [functools.partial(work, thread) for thread in range(threads)]
+        in_threads(tasks, stop, done, total, unit)

@@ -1,0 +1,174 @@
+"""A function of one run as a jaxpr in a chosen precision, and its derivatives as further such programs."""
+
+import abc
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from jaxmal.backend.compiler.operations import PROGRESS
+from jaxmal.core.derivatives import by_forward_mode
+
+Types = tuple[jax.ShapeDtypeStruct, ...]
+
+
+class Mode(enum.Enum):
+    """How a job is about to be differentiated."""
+
+    PLAIN = enum.auto()
+    FORWARD = enum.auto()
+    REVERSE = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(abc.ABC):
+    """A function of one run's inputs. Its fields are its options, so equal jobs share their compiled code.
+
+    Floats are converted to `dtype` on the way in, and are narrowed to JAX's current precision on the way out.
+    """
+
+    dtype: np.dtype = dataclasses.field(default=np.dtype(np.float64), kw_only=True)
+
+    # What the progress bar counts.
+    unit: ClassVar[str] = "run"
+
+    @abc.abstractmethod
+    def __call__(self, inputs: Any, mode: Mode) -> tuple[Any, Int[Array, ""]]:
+        """The results, and a status that is 0 if all went well."""
+
+    def report(self, status: Int[np.ndarray, "*batch"]) -> None:
+        """Raise, for statuses that are not all 0."""
+        raise NotImplementedError
+
+    def check_derivative(self) -> None:  # noqa: B027
+        """Raise if there is none."""
+
+
+def before(done: Any, total: Any) -> Bool[Array, ""]:
+    """`done < total`. In a loop's condition it also moves the progress bar."""
+    with jax.named_scope(PROGRESS):
+        return jax.lax.lt(done, jnp.asarray(total, done.dtype))
+
+
+def chosen(mask: Sequence[bool], items: Any) -> list[Any]:
+    return [item for item, kept in zip(items, mask, strict=True) if kept]
+
+
+def merged(mask: Sequence[bool], new: Any, others: Any) -> list[Any]:
+    """`others`, with the next of `new` wherever the mask is true."""
+    remaining = iter(new)
+    return [next(remaining) if replaced else other for replaced, other in zip(mask, others, strict=True)]
+
+
+def _is_real(typed: Any) -> bool:
+    return bool(jnp.issubdtype(typed.dtype, jnp.floating))
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """`function(leaves, mode)` gives a list of arrays, of which the last is the status."""
+
+    job: Job
+    function: Callable[[list[Array], Mode], list[Array]]
+    inputs: Types
+    x64: bool  # The caller's setting.
+    name: str
+    # A derivative knows these without being traced.
+    known_outputs: Types | None = None
+    # A tangent's program keeps what it is the tangent of, and in which inputs.
+    origin: "tuple[Program, tuple[bool, ...]] | None" = None
+    # Of the job's results, once they have been traced.
+    structure: Any = None
+    # Derivatives and compiled code, which are dropped with the program.
+    cache: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def has_float64(self) -> bool:
+        return self.x64 or self.job.dtype == np.float64
+
+    @functools.cached_property
+    def jaxpr(self) -> Any:
+        def converted(leaves: Sequence[Array], x64: bool) -> list[Array]:
+            with jax.enable_x64(x64):
+                types = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]
+            return [jax.lax.convert_element_type(leaf, dtype) for leaf, dtype in zip(leaves, types, strict=True)]
+
+        def run(*leaves: Array) -> list[Array]:
+            x64 = self.job.dtype == np.float64
+            given = converted([leaf.astype(self.job.dtype) if _is_real(leaf) else leaf for leaf in leaves], x64)
+            with jax.enable_x64(x64):
+                results = list(map(jnp.asarray, self.function(given, Mode.PLAIN)))
+            if self.known_outputs is None:
+                return converted(results, self.x64)
+            return [result.astype(known.dtype) for result, known in zip(results, self.known_outputs, strict=True)]
+
+        with jax.enable_x64(self.has_float64):
+            return jax.make_jaxpr(run)(*self.inputs)
+
+    @functools.cached_property
+    def outputs(self) -> Types:
+        return self.known_outputs or tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.jaxpr.out_avals)
+
+    @property
+    def real_outputs(self) -> tuple[bool, ...]:
+        return tuple(map(_is_real, self.outputs))
+
+    def _in(self, varied: Sequence[bool], wanted: Sequence[bool], leaves: list[Array], mode: Mode) -> Any:
+        """Some outputs as a function of some inputs, with the status beside them."""
+
+        def function(*given: Array) -> tuple[list[Array], Array]:
+            results = self.function(merged(varied, given, leaves[: len(varied)]), mode)
+            return chosen(wanted, results), results[-1]
+
+        return function
+
+    def _derived(self, key: Any, function: Any, seeds: list[Any], outputs: list[Any], origin: Any = None) -> "Program":
+        inputs, known = (*self.inputs, *seeds), (*outputs, self.outputs[-1])
+        program = Program(self.job, function, inputs, self.x64, f"{key[0]} of {self.name}", known, origin)
+        return self.cache.setdefault(key, program)
+
+    def tangent(self, varied: tuple[bool, ...]) -> "Program":
+        """From the inputs and the tangents of the `varied` ones, the tangents of the real outputs."""
+
+        def push(leaves: list[Array], _: Mode) -> list[Array]:
+            function = self._in(varied, self.real_outputs, leaves, Mode.FORWARD)
+            point, tangents = chosen(varied, leaves[: len(varied)]), leaves[len(varied) :]
+            _, changes, status = jax.jvp(function, point, tangents, has_aux=True)
+            return [*changes, status]
+
+        outputs = chosen(self.real_outputs, self.outputs)
+        return self._derived(("tangent", varied), push, chosen(varied, self.inputs), outputs, (self, varied))
+
+    def gradient(self, varied: tuple[bool, ...], felt: tuple[bool, ...]) -> "Program":
+        """From the inputs and the cotangents of the `felt` outputs, the cotangents of the `varied` inputs."""
+
+        def pull(leaves: list[Array], _: Mode) -> list[Array]:
+            function = self._in(varied, felt, leaves, Mode.REVERSE)
+            # A derivative has loops that reverse mode cannot go through.
+            vjp: Any = jax.vjp if self.known_outputs is None else by_forward_mode
+            results, back, status = vjp(function, *chosen(varied, leaves[: len(varied)]), has_aux=True)
+            return [*back([c.astype(r.dtype) for c, r in zip(leaves[len(varied) :], results, strict=True)]), status]
+
+        return self._derived(("gradient", varied, felt), pull, chosen(felt, self.outputs), chosen(varied, self.inputs))
+
+
+@functools.lru_cache(128)
+def program_for(job: Job, structure: Any, inputs: tuple[Any, ...], x64: bool) -> Program:
+    """`inputs` are the pairs (shape, dtype) of one run's leaves."""
+
+    def function(leaves: list[Array], mode: Mode) -> list[Array]:
+        results, program.structure = jax.tree.flatten(job(structure.unflatten(leaves), mode))
+        return results
+
+    types = tuple(jax.ShapeDtypeStruct(*pair) for pair in inputs)
+    program = Program(job, function, types, x64, type(job).__name__.strip("_"))
+    return program
