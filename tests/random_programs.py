@@ -5,7 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-DTYPES = [np.dtype(name) for name in "float64 float32 int32 bool int64 uint32 int8 uint8 int16 uint16 uint64".split()]
+DTYPES = [
+    np.dtype(name)
+    for name in ["float64", "float32", "int32", "bool", "int64", "uint32", "int8", "uint8", "int16", "uint16", "uint64"]
+]
 # Small enough for values, and large enough for loops, whole vectors and tiles with a rest.
 SIZES = [1, 2, 2, 3, 3, 5, 8, 11, 17, 37]
 

@@ -38,7 +38,6 @@ def test_cycles_and_saddles_are_undecided():
         assert found.label.tolist() == [-1, -1] and found.attractors[0].shape == (0, 3)
 
 
-@pytest.mark.thorough
 def test_a_direction_that_never_moves_splits_no_attractor():
     rewards = np.array([[[4, 0], [3, 2]], np.ones((2, 2))])
     game = jm.MarkovGame((rewards, rewards.swapaxes(1, 2)), np.full((2, 2, 2, 2), 0.5))
@@ -46,7 +45,6 @@ def test_a_direction_that_never_moves_splits_no_attractor():
     assert len(found.share) == 2 and found.share.sum() == 1
 
 
-@pytest.mark.thorough
 def test_piecewise_model_and_real_automata():
     game, starts = paper_game("PD"), policy_of([[0.4, 0.6, 0.7, 0.2], [0.6, 0.4, 0.2, 0.7]] * 4)
     for found in (

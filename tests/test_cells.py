@@ -64,7 +64,6 @@ def test_nearest_boundary_matches_a_search_of_the_curves():
         close(coordinates(found.policy)[:, 2 * state : 2 * state + 2], points[:, 2 * state : 2 * state + 2], 1e-12)
 
 
-@pytest.mark.thorough
 def test_nearest_boundary_differentiates():
     def distance(numbers):
         return jm.nearest_boundary(
@@ -77,7 +76,6 @@ def test_nearest_boundary_differentiates():
     assert jm.nearest_boundary(flat, 0, policy_of(numbers[2:])).distance == np.inf
 
 
-@pytest.mark.thorough
 def test_derivatives_pass_through_a_closed_class():
     rewards, transitions, policy = truth.random_arrays(0, (2, 2), 4)
     transitions[2:, ..., :2] = 0
@@ -95,7 +93,6 @@ def test_derivatives_pass_through_a_closed_class():
     close(jax.jit(jax.jacfwd(slopes))(point), truth.finite_differences(slopes, point), 1e-9)
 
 
-@pytest.mark.thorough
 def test_nearest_boundary_reaches_a_cell_that_its_samples_miss():
     rng = np.random.default_rng(183)
     rewards, transitions = rng.random((2, 5, 2, 2)), rng.dirichlet(np.ones(5), (5, 2, 2))
@@ -112,7 +109,6 @@ def test_a_game_too_large_to_search_is_refused():
         jm.cells(game, 0)
 
 
-@pytest.mark.thorough
 def test_three_states_and_three_players():
     rewards, transitions, _ = truth.random_arrays(1, (2, 2, 2), 3)
     game = jm.MarkovGame(rewards, transitions**4 / (transitions**4).sum(-1, keepdims=True))

@@ -87,7 +87,6 @@ def test_projection_is_the_nearest_feasible_direction():
     close(jm.vector_field(dynamics.Projection(), jm.PopulationGame(PAYOFFS), [points])[0], expected, 1e-6)
 
 
-@pytest.mark.thorough
 def test_projection_along_a_face_and_its_gradient():
     def end(numbers):
         game = jm.NormalFormGame((jnp.array([numbers[0], 1, 0]),))

@@ -44,7 +44,6 @@ def test_regret_matches_brute_force(discount):
         )
 
 
-@pytest.mark.thorough
 def test_regret_in_a_normal_form_and_its_gradient():
     close(jm.regret(jm.games.stag_hunt(), ([0.5, 0.5], [1, 0])), [0.5, 0.5], 1e-15)
 
@@ -131,7 +130,6 @@ def test_random_markov_games_have_an_equilibrium(discount):
     assert max(brute_force_regret(rewards, transitions, [x[0] for x in found.policy], discount)) < 1e-8
 
 
-@pytest.mark.thorough
 def test_illegal_actions_match_sgamesolver():
     case = PEERS["sg_ragged_equilibrium"]
     rewards, transitions = np.full((2, 2, 3, 3), 9.0), np.full((2, 3, 3, 2), 0.5)

@@ -15,7 +15,7 @@ import jaxmal as jm
 
 pytestmark = [
     pytest.mark.filterwarnings("error::RuntimeWarning"),
-    pytest.mark.parametrize("rounds", [100, pytest.param(1000, marks=pytest.mark.thorough)]),
+    pytest.mark.parametrize("rounds", [1000]),
 ]
 
 # Every payoff is 11 or more and stands once, so that it can be traced into the game.

@@ -7,7 +7,7 @@ import truth
 from truth import KEY, close
 
 import jaxmal as jm
-from jaxmal.run import chunks
+from jaxmal.backend import machine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")]
 
@@ -31,7 +31,7 @@ def test_gpu_matches_cpu(name, x64, tolerance):
     with jax.enable_x64(x64):
         batched, alone = run(STARTS), run([x[0] for x in STARTS])
         with jax.default_device(jax.devices("cpu")[0]):
-            assert chunks.on_cpu()
+            assert machine.on_cpu()
             expected = run(STARTS)
     # Rounding can flip a sampled choice, so a few runs may part.
     assert np.quantile(abs(batched - expected).max((1, 2, 3)), 0.98) < tolerance

@@ -172,7 +172,6 @@ def test_no_regret_bounds(learner, bound):
     assert regret.mean() <= bound
 
 
-@pytest.mark.thorough
 def test_fictitious_play_and_wolf_find_the_mixed_equilibrium():
     game, start = jm.NormalFormGame.zero_sum([[2, -1], [-1, 1]]), ([0.9, 0.1], [0.9, 0.1])
     played = jm.simulate(
@@ -183,7 +182,6 @@ def test_fictitious_play_and_wolf_find_the_mixed_equilibrium():
     assert abs(np.asarray(wolf.policy)[:, :, -1, 0] - 0.4).mean() < 0.06
 
 
-@pytest.mark.thorough
 def test_mean_fields_are_the_published_dynamics():
     rewards, _, policy = truth.random_arrays(0, (2, 3), 1)
     game, start, ts = jm.NormalFormGame(rewards[:, 0]), [x[0] for x in policy], np.array([0, 3.0])
@@ -199,7 +197,6 @@ def test_mean_fields_are_the_published_dynamics():
     )
 
 
-@pytest.mark.thorough
 def test_a_population_learns_against_itself():
     game = jm.PopulationGame([[0, 1], [0.25, 0.5]])
     runs = jm.simulate(Automata(0.002), game, ([0.2, 0.8],), 5000, key=KEY, runs=200, save_every=5000)

@@ -93,7 +93,6 @@ def test_start_on_a_boundary_follows_its_neighbours():
         close(coordinates(run(on).policy), coordinates(run(on + [0, 0, 0, nudge]).policy), 1e-6)
 
 
-@pytest.mark.thorough
 def test_float32_and_other_units_give_the_same_path():
     expected, game = run(FIGURE_5), paper_game("PD")
     scaled = jm.MarkovGame([1e-6 * (table - 1000) for table in game.rewards], game.transitions)
@@ -124,7 +123,6 @@ def test_gradient_with_respect_to_the_game_is_refused():
         jax.grad(outcome)(0.9)
 
 
-@pytest.mark.thorough
 def test_three_players_and_overflow():
     game = jm.games.random_game(KEY, (2, 3, 2), states=3)
     starts = jm.random_policy(game, KEY, 20)

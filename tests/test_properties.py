@@ -79,8 +79,7 @@ def first_by_default(rules):
     def name(rule):
         return type(getattr(rule, "learner", rule)).__name__
 
-    marks = [()] + [pytest.mark.thorough] * (len(rules) - 1)
-    return [pytest.param(rule, id=name(rule), marks=mark) for rule, mark in zip(rules, marks, strict=True)]
+    return [pytest.param(rule, id=name(rule)) for rule in rules]
 
 
 def masked_batch():
@@ -191,7 +190,7 @@ def test_reported_equilibria_of_markov_games_have_no_regret_in_float32(float32):
         close([brute_force_regret(rewards, transitions, each) for each in zip(*found.policy, strict=True)], 0, 1e-6)
 
 
-@pytest.mark.parametrize("actions", [(4, 5), pytest.param((2, 3, 2), marks=pytest.mark.thorough)], ids=str)
+@pytest.mark.parametrize("actions", [(4, 5), (2, 3, 2)], ids=str)
 def test_reported_equilibria_of_games_with_ties_have_no_regret(actions):
     for payoffs in np.random.default_rng(0).integers(-2, 3, (20, len(actions), *actions)):
         found = jm.nash_equilibria(jm.NormalFormGame(payoffs))

@@ -139,7 +139,6 @@ def test_gradient_on_two_ties_is_refused():
         jax.jacrev(lambda numbers: outcome(numbers, jm.solve, np.array([0, 40])))(numbers)
 
 
-@pytest.mark.thorough
 def test_gradient_from_a_tied_start_is_refused():
     learner, game, _ = slides("PD")
     with pytest.raises(Exception, match="no derivative"):

@@ -86,7 +86,6 @@ def test_a_corner_rests_and_its_neighbour_leaves():
 @pytest.mark.parametrize(
     "solver", [diffrax.Dopri5(), diffrax.Heun(), diffrax.Kvaerno5()], ids=lambda s: type(s).__name__
 )
-@pytest.mark.thorough
 def test_other_solvers_and_backward_time(solver):
     start, ts = [[0.5, 0.3, 0.2]], [3.0, 2.0, 0.0]
     close(path([RPS], start, ts, solver=solver, rtol=1e-8, atol=1e-8), truth.replicator_path([RPS], start, ts), 1e-6)
@@ -112,7 +111,6 @@ def test_markov_models_match_the_reference(model, field, paths, speed):
         close(coordinates(result.policy)[1:], case["ode"][paths], 1e-8)
 
 
-@pytest.mark.thorough
 def test_markov_model_in_float32_with_shifted_rewards(float32):
     case, game = PAPERS["p1_trajectories"][0], paper_game("PD")
     shifted = jm.MarkovGame([np.asarray(table, float) - 1000 for table in game.rewards], game.transitions)

@@ -56,7 +56,6 @@ def test_a_kink_is_undetermined_and_fixed_players_need_a_base():
     close(found.eigenvalues.real, [[-1]], 1e-12)
 
 
-@pytest.mark.thorough
 def test_exact_automata_match_the_reference():
     found = jm.rest_points(MeanField(jm.learners.Automata(1.0)), paper_game("PD"))
     points = np.asarray(coordinates(found.policy))
@@ -75,7 +74,6 @@ def test_greedy_fixed_points_and_sliding_ones():
         close(np.sort(found.q[1][found.sliding, 0]), [entry["q"] for entry in expected], 1e-10)
 
 
-@pytest.mark.thorough
 def test_logit_equilibria_match_gambit_and_sgamesolver():
     case = PEERS["gambit_qre_2x3"]
     game, temperatures = jm.NormalFormGame(case["inputs"]["payoffs"]), 1 / np.array(case["outputs"]["lambda_reached"])
@@ -107,7 +105,6 @@ def test_a_root_and_its_derivative_in_the_game():
     close(jax.jacrev(root)(numbers), truth.finite_differences(root, numbers), 1e-7)
 
 
-@pytest.mark.thorough
 def test_a_greedy_root_its_derivative_and_its_failure(float32):
     def root(epsilon, guess=(1.0, 0.0), throw=True):
         model = MeanField(QLearning(0.1, EpsilonGreedy(epsilon)))
@@ -132,7 +129,6 @@ def test_continuation_finds_the_separate_branch_and_its_fold():
     assert len(coldest) == 3 and np.diff(coldest).min() > 0.2
 
 
-@pytest.mark.thorough
 def test_continuation_switches_branch_at_a_pitchfork():
     game = jm.NormalFormGame.symmetric(np.eye(2), action_names=["stag", "hare"])
     result = jm.continuation(lambda temperature: (BoltzmannQ(temperature), game), (0.1, 2))
@@ -150,7 +146,6 @@ def test_continuation_marks_a_hopf_point():
     close(result.parameter, [1 / 51], 1e-6)
 
 
-@pytest.mark.thorough
 def test_continuation_leaves_a_corner_for_the_interior():
     result = jm.continuation(
         lambda value: (Replicator(), jm.PopulationGame(jm.games.hawk_dove(value).payoffs[0])), (1, 4)

@@ -12,7 +12,7 @@ from truth import KEY, close, paper_game, policy_of, slides
 import jaxmal as jm
 from jaxmal.dynamics import MeanField, Replicator, StateCoupledReplicator
 from jaxmal.learners import Automata, EpsilonGreedy, ExponentialDecay, QLearning
-from jaxmal.run.random import next_word
+from jaxmal.run.play.random import next_word
 
 GAME = jm.games.no_pure_equilibrium()
 START = ([0.7, 0.3], [0.2, 0.8])
@@ -87,7 +87,6 @@ def test_gradient_of_a_long_path_with_many_saves():
     close(gradient(np.array([1.0, 0.7, 0.0])), [0, 15, velocity @ [7.03, 1]], 1e-9)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("solver", [diffrax.Dopri8(), diffrax.Bosh3(), diffrax.Heun(), diffrax.Kvaerno5()], ids=repr)
 def test_other_solvers_agree_in_value_and_gradient(solver):
     def outcome(scale, **options):
@@ -97,13 +96,11 @@ def test_other_solvers_agree_in_value_and_gradient(solver):
     close(ours, [outcome(np.ones(())), truth.finite_differences(outcome, np.ones(()), 1e-5)], 1e-4)
 
 
-@pytest.mark.thorough
 def test_second_derivative():
     gradient = jax.jit(jax.grad(lambda scale: solved(scale, np.array(START[0])).policy[0][-1, 0]))
     close(jax.jacfwd(gradient)(jnp.ones(())), truth.finite_differences(gradient, np.ones(()), 1e-4), 1e-4)
 
 
-@pytest.mark.thorough
 def test_gradient_of_vmap_and_vmap_of_gradient():
     def outcome(scale):
         return solved(jnp.asarray(scale), np.array(START[0])).policy[0][-1, 0]
@@ -196,13 +193,20 @@ def test_sampled_runs_depend_only_on_the_key_and_their_index():
     np.testing.assert_array_equal(jax.vmap(lambda key: sampled(3, key))(keys)[1], sampled(3, keys[1]))
 
 
-def test_generator_matches_its_definition():
-    """xoshiro128++ from the state (1, 2, 3, 4); the outputs are those of the authors' reference code."""
-    generator, words = tuple(jnp.arange(1, 5, dtype=jnp.uint32)), []
-    for _ in range(6):
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [
+        (np.uint32, [5, 12295, 25178119, 27286542, 39879690, 1140358681]),
+        (np.uint64, [5, 211106232532999, 211106635186183, 9223759065350669058, 9250833439874351877]),
+    ],
+)
+def test_generator_matches_its_definition(dtype, expected):
+    """xoshiro128+ and xoshiro256+ from the state (1, 2, 3, 4); the outputs are those of the authors' reference code."""
+    generator, words = tuple(jnp.arange(1, 5, dtype=dtype)), []
+    for _ in expected:
         generator, word = next_word(generator)
         words.append(int(word))
-    assert words == [641, 1573767, 3222811527, 3517856514, 836907274, 4247214768]
+    assert words == expected
 
 
 @pytest.mark.parametrize(

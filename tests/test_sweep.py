@@ -11,8 +11,8 @@ import xarray
 from truth import KEY, close, paper_game, policy_of, slides
 
 import jaxmal as jm
+from jaxmal.backend import threads
 from jaxmal.dynamics import Replicator
-from jaxmal.run import chunks
 
 
 def logistic(gain, start):
@@ -41,7 +41,6 @@ def test_a_second_sweep_sees_changed_variables():
         close(jm.sweep(function, {"x": [5.0]}).value, [5 + offsets[0] + offsets[1]], 0)
 
 
-@pytest.mark.thorough
 def test_a_failure_is_marked_even_if_the_function_hides_it():
     def function(gain, start):
         share = jax.jit(logistic)(gain, start)[0]
@@ -120,7 +119,7 @@ def test_progress_shows_only_for_long_work_on_a_screen(monkeypatch, capsys):
 
     monkeypatch.setitem(sys.modules, "ipykernel", sys)
     assert not run()
-    monkeypatch.setattr(chunks, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(threads, "QUIET_SECONDS", 0)
     assert "point" in run()
     monkeypatch.delitem(sys.modules, "ipykernel")
     assert not run()

@@ -51,8 +51,8 @@ def jacobians_at_once(game: Game) -> int:
 def autonomous(dynamics: Any, game: Game, caller: str, batched: bool = False) -> Team:
     """The models in continuous time, for an analysis that needs them not to change with time."""
     team = Team.of_models(dynamics, check_game(game)).for_solve()
-    if team.scheduled:
-        raise ValueError(f"{caller} needs constant parameters, but dynamics has a schedule.")
+    if team.schedules or team.reads_time:
+        raise ValueError(f"{caller} needs constant parameters, but dynamics has a schedule or reads the step.")
     if not batched and batch_shape(team):
         raise ValueError(
             f"{caller} takes one game and one set of parameters, but got a batch of shape {batch_shape(team)}."
@@ -81,7 +81,7 @@ class Chart:
     @classmethod
     def around(cls, team: Team, arrays: Any) -> "Chart":
         """From each player's policy or Q-values."""
-        return cls(team, tuple(jax.vmap(rule.init)(x) for rule, x in zip(team.at(0.0).rules, arrays, strict=True)))
+        return cls(team, team.at(0.0).init(arrays))
 
     def memories(self, y: Vector) -> Memories:
         return overlay(self._unravel(y), self.anchor)

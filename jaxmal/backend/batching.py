@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -19,14 +20,16 @@ from jaxmal.backend.native import Kernel
 from jaxmal.backend.paths import native_kernel
 from jaxmal.backend.programs import Job, Program, chosen, merged, program_for
 from jaxmal.core.axes import Shape, batch_shapes, broadcast_batch
+from jaxmal.core.checks import in_sweep
 
 Shapes = tuple[Shape, ...]
 
 
 def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = False) -> tuple[Any, Any]:
-    """What `vmap` would make of `job(inputs)`: its results and its status, with the inputs' batch axes in front.
+    """What `vmap` would make of `job(inputs)`: its results and whether its status is 0, with the inputs' batch axes in front.
 
-    With `throw` the job reports any status but 0. With `on_host`, concrete inputs give NumPy arrays.
+    With `throw` any other status is reported, by the job or to the sweep that it is in.
+    With `on_host`, concrete inputs give NumPy arrays.
     """
     leaves, structure = jax.tree.flatten(inputs)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
@@ -36,8 +39,11 @@ def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = Fal
     types = tuple((leaf.shape[len(shape) :], leaf.dtype) for leaf, shape in zip(leaves, shapes, strict=True))
     program = program_for(job, structure, types, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
     compute = _batch.bind if traced else _on_host if on_host else _eagerly
-    results = compute(*leaves, program=program, shapes=shapes, throw=throw)
-    return program.structure.unflatten(results)
+    swept = throw and in_sweep()
+    *outputs, _ = compute(*leaves, program=program, shapes=shapes, throw=throw and not swept)
+    if swept:
+        checkify.check(outputs[-1].all(), "A run failed.")
+    return program.structure.unflatten(outputs)
 
 
 def _canonical(leaf: Any) -> Any:

@@ -6,9 +6,8 @@ import os
 from collections.abc import Sequence
 
 from jaxmal.backend.chunks import is_batched
-from jaxmal.backend.compiler.analysis import operations_within, simplify
+from jaxmal.backend.compiler.analysis import simplify
 from jaxmal.backend.compiler.instructions import UnsupportedError
-from jaxmal.backend.compiler.loops import length
 from jaxmal.backend.compiler.operations import Translation
 from jaxmal.backend.machine import cores
 from jaxmal.backend.native import Kernel, vector_width

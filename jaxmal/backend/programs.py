@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxmal.backend.compiler.operations import PROGRESS
+from jaxmal.core.checks import OUTSIDE_SWEEP
 from jaxmal.core.derivatives import by_forward_mode
 
 Types = tuple[jax.ShapeDtypeStruct, ...]
@@ -40,7 +41,7 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, inputs: Any, mode: Mode) -> tuple[Any, Int[Array, ""]]:
-        """The results, and a status that is 0 if all went well."""
+        """The results, and a status that is 0 if all went well. Otherwise its floats become NaN, derivatives too."""
 
     def report(self, status: Int[np.ndarray, "*batch"]) -> None:
         """Raise, for statuses that are not all 0."""
@@ -107,12 +108,13 @@ class Program:
             given = converted([leaf.astype(self.job.dtype) if _is_real(leaf) else leaf for leaf in leaves], x64)
             with jax.enable_x64(x64):
                 results = list(map(jnp.asarray, self.function(given, Mode.PLAIN)))
+                results = [jnp.where(results[-1] == 0, each, np.nan) if _is_real(each) else each for each in results]
             if self.known_outputs is None:
                 return converted(results, self.x64)
             return [result.astype(known.dtype) for result, known in zip(results, self.known_outputs, strict=True)]
 
         with jax.enable_x64(self.has_float64):
-            return jax.make_jaxpr(run)(*self.inputs)
+            return jax.make_jaxpr(run, axis_env=OUTSIDE_SWEEP)(*self.inputs)
 
     @functools.cached_property
     def outputs(self) -> Types:
@@ -166,8 +168,9 @@ def program_for(job: Job, structure: Any, inputs: tuple[Any, ...], x64: bool) ->
     """`inputs` are the pairs (shape, dtype) of one run's leaves."""
 
     def function(leaves: list[Array], mode: Mode) -> list[Array]:
-        results, program.structure = jax.tree.flatten(job(structure.unflatten(leaves), mode))
-        return results
+        results, status = job(structure.unflatten(leaves), mode)
+        outputs, program.structure = jax.tree.flatten((results, status == 0))
+        return [*outputs, status]
 
     types = tuple(jax.ShapeDtypeStruct(*pair) for pair in inputs)
     program = Program(job, function, types, x64, type(job).__name__.strip("_"))

@@ -1,6 +1,7 @@
 """Small numerical helpers that rules and games share."""
 
-import functools
+import math
+import string
 from typing import Any, NamedTuple
 
 import jax
@@ -13,18 +14,24 @@ from jaxmal.core.dataflow import NO_JUMP
 def einsum(formula: str, left: Array, right: Array) -> Array:
     """A contraction in full precision; GPUs would otherwise round the products to TF32.
 
-    A short one is written out, because XLA's batched products are slow on tiny matrices.
+    A short one is a product and a sum, which is faster to trace, and XLA's batched products are slow on tiny matrices.
     """
-    (first, second), result = formula.split("->")[0].split(","), formula.split("->")[1]
-    summed, *more = sorted(set(first) - set(result))
-    axes = [
-        letters.index(summed) if "..." not in letters.split(summed)[0] else letters.index(summed) - len(letters)
-        for letters in (first, second)
-    ]
-    if more or left.shape[axes[0]] > 4:
+    operands, result = formula.split("->")
+    names = operands.split(",")
+    if "..." in formula:
+        own = max(array.ndim - len(each) + 3 for array, each in zip((left, right), names, strict=True) if "..." in each)
+        *names, result = (each.replace("...", string.ascii_uppercase[:own]) for each in (*names, result))
+    sizes = dict(zip(names[0] + names[1], left.shape + right.shape, strict=True))
+    summed = [name for name in sizes if name not in result]
+    if math.prod(sizes[name] for name in summed) > 4:
         return jnp.einsum(formula, left, right, precision=jax.lax.Precision.HIGHEST)
-    pairs = zip(jnp.unstack(left, axis=axes[0]), jnp.unstack(right, axis=axes[1]), strict=True)
-    return functools.reduce(jnp.add, (jnp.einsum(formula.replace(summed, ""), *pair) for pair in pairs))
+    order = [*summed, *result]
+
+    def aligned(array: Array, own: str) -> Array:
+        array = array.transpose(sorted(range(array.ndim), key=lambda axis: order.index(own[axis])))
+        return jax.lax.expand_dims(array, [axis for axis, name in enumerate(order) if name not in own])
+
+    return (aligned(left, names[0]) * aligned(right, names[1])).sum(tuple(range(len(summed))))
 
 
 def expectation(policy: Float[Array, "... actions"], values: Float[Array, "... actions"]) -> Float[Array, "... 1"]:

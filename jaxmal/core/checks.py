@@ -8,17 +8,17 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 from jaxtyping import Array, Bool, Float
 
 # Wide enough for probabilities that were rounded to float32, narrow enough to catch 0.333.
 SUM_TOLERANCE = 1e-5
-# The name of `sweep`'s mapped axis. Within it a failure is reported to the sweep instead of raised.
-SWEEP_AXIS = "jaxmal.sweep"
+# For `make_jaxpr`. Within a sweep a failure is reported to it instead of raised, but not within one of its runs.
+# An axis, unlike a global flag, is part of the key under which `jit` remembers a trace.
+_SWEEP_AXIS = "jaxmal.sweep"
+WITHIN_SWEEP, OUTSIDE_SWEEP = [(_SWEEP_AXIS, 1)], [(_SWEEP_AXIS, 2)]
 
 
 class Requirement(NamedTuple):
@@ -121,13 +121,5 @@ def satisfied(requirements: Iterable[Requirement]) -> Bool[Array, ""]:
 
 def in_sweep() -> bool:
     with contextlib.suppress(NameError):
-        return bool(jax.lax.axis_size(SWEEP_AXIS))
+        return bool(jax.lax.axis_size(_SWEEP_AXIS) == 1)
     return False
-
-
-def fail_unless(holds: Bool[Array, "..."], results: Any, message: str) -> Any:
-    """`results`, but computing them raises where a traced condition is false. Within `sweep` it marks the point."""
-    if in_sweep():
-        checkify.check(jnp.all(holds), message)
-        return results
-    return eqx.error_if(results, ~holds, message)

@@ -1,33 +1,42 @@
 """Users' functions as pytrees, so that they pass through `jit`, `vmap` and `grad`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+import numpy as np
 
-from jaxmal.core.axes import Module, flatten, own_axes
-from jaxmal.core.checks import is_traced
+from jaxmal.core.axes import Module, own_axes
+from jaxmal.core.checks import OUTSIDE_SWEEP, is_traced
+from jaxmal.core.fingerprints import Traced
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """All are equal, since it is the trace that tells functions apart."""
+
+    function: Callable[[Any], Any] = dataclasses.field(compare=False)
 
 
 class Closure(Module):
-    """A function, with any traced values that it closes over as leaves."""
+    """A function of real arrays as it was when traced, with any traced values that it closes over as leaves."""
 
-    function: Callable[..., Any] = eqx.field(static=True)
+    source: _Source = eqx.field(static=True)
+    traced: Traced = eqx.field(static=True, repr=False)
     captured: list[Any] = eqx.field(metadata=own_axes(lambda _, leaf: leaf.ndim))
 
     def __call__(self, argument: Any) -> Any:
-        return self.function(self.captured, argument) if self.captured else self.function(argument)
+        return self.traced(self.captured, argument)
 
     @classmethod
-    def of(cls, function: Callable[[Any], Any], example: Any) -> "Closure":
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(example)
-        if not is_traced(closed.consts):
-            return cls(function, [])
-        jaxpr, structure = closed.jaxpr, flatten(shapes)[1]
+    def of(cls, function: Callable[[Any], Any], example: Any, dtype: Any = np.float64) -> "Closure":
+        """`example` has the shapes of the argument's leaves."""
+        with jax.enable_x64(dtype == np.float64):
+            example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), dtype), example)
+            return cls(_Source(function), *Traced.of(function, example, lifts=is_traced, axis_env=OUTSIDE_SWEEP))
 
-        def converted(captured: list[Any], argument: Any) -> Any:
-            return structure.unflatten(jaxpr_as_fun(ClosedJaxpr(jaxpr, captured))(*jax.tree.leaves(argument)))
-
-        return cls(converted, list(closed.consts))
+    def renewed(self, example: Any, dtype: Any) -> "Closure":
+        """With the present values of the variables that it reads. Traced ones have been passed on as leaves since."""
+        return self if self.captured else self.of(self.source.function, example, dtype)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 
@@ -20,14 +21,18 @@ NO_JUMP = "no_jump"
 _LINEAR = """add add_any broadcast_in_dim concatenate convert_element_type copy cumsum dynamic_slice
     dynamic_update_slice gather neg pad reduce_sum reshape rev scatter scatter-add select_n slice
     split squeeze stack sub transpose unstack"""
-_JUMPING = "argmax argmin ceil eq floor ge gt le lt ne rem round sign"
+_JUMPING = "atan2 ceil eq floor ge gt le lt ne nextafter pure_callback reduce_precision rem round sign"
 
 
 def dependence(function: Callable[..., Any], varied: Any) -> Dependence:
     """The roughest way in which `function(varied)` can depend on its argument. It errs on the rough side."""
     jaxpr = jax.make_jaxpr(function)(varied).jaxpr
-    levels = [Dependence.AFFINE if v.aval.dtype.kind == "f" else Dependence.CONTINUOUS for v in jaxpr.invars]
+    levels = [Dependence.AFFINE if _is_real(v) else Dependence.CONTINUOUS for v in jaxpr.invars]
     return Dependence(max(_propagate(jaxpr, levels), default=0))
+
+
+def _is_real(atom: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(atom.aval.dtype, np.inexact))
 
 
 def equations_within(jaxpr: Any) -> Iterator[Any]:
@@ -57,17 +62,18 @@ def _at_worst(jaxpr: Any, operands: list[int]) -> list[int]:
     """Levels for the inputs of a loop's or a branch's body. Only a counter that starts constant stays so."""
     if len(jaxpr.invars) != len(operands):
         return [Dependence.CONTINUOUS] * len(jaxpr.invars)
-    return [
-        Dependence.CONTINUOUS * (level > 0 or v.aval.dtype.kind == "f")
-        for v, level in zip(jaxpr.invars, operands, strict=True)
-    ]
+    return [Dependence.CONTINUOUS * (level > 0 or _is_real(v)) for v, level in zip(jaxpr.invars, operands, strict=True)]
 
 
 def _combine(equation: Any, operands: list[int]) -> Dependence:
     name = equation.primitive.name
     if NO_JUMP in str(equation.source_info.name_stack):
         return Dependence.CONTINUOUS
-    if name in _JUMPING.split() or (name == "convert_element_type" and equation.outvars[0].aval.dtype.kind != "f"):
+    # Whole numbers can follow real ones only in jumps, and a sort moves what it carries along in jumps.
+    varied = [atom for atom, level in zip(equation.invars, operands, strict=True) if level]
+    rounds = any(map(_is_real, varied)) and not all(map(_is_real, equation.outvars))
+    loops = name in ("scan", "while", "cond", "remat2", "custom_vjp_call", "jaxmal_batch")
+    if name in _JUMPING.split() or (rounds and not loops) or (name == "sort" and len(operands) > 1):
         return Dependence.JUMPS
     scales = (name in ("mul", "dot_general") and not all(operands)) or (name == "div" and not operands[1])
     return Dependence.AFFINE if scales or name in _LINEAR.split() else Dependence.CONTINUOUS

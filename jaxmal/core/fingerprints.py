@@ -1,40 +1,89 @@
-"""Recognising a traced program that has been compiled before."""
+"""Users' functions, known by what they compute.
+
+A cache keyed on the function itself would miss a change in the variables that it reads, and would not recognise an
+equal lambda.
+"""
 
 import dataclasses
+import hashlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+
+from jaxmal.core.axes import flatten
 
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A jaxpr that equals any other with the same operations.
+    """A function as it was when traced. It equals any other with the same operations and constants."""
 
-    A cache keyed on the user's function instead would miss a change in the variables that it reads.
-    """
-
-    jaxpr: Any = dataclasses.field(compare=False)
-    fingerprint: Any
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    # With None for those that are passed in again on each call.
+    constants: tuple[Any, ...] = dataclasses.field(compare=False, repr=False)
+    structure: Any = dataclasses.field(repr=False)
+    fingerprint: Any = dataclasses.field(repr=False)
 
     @classmethod
-    def of(cls, jaxpr: Any) -> "Traced":
-        return cls(jaxpr, _of_jaxpr(jaxpr))
+    def of(
+        cls, function: Callable[..., Any], *examples: Any, lifts: Callable[[Any], bool], axis_env: Any = None
+    ) -> tuple["Traced", list[Any]]:
+        """Also the arrays that it closes over and that `lifts` picks. Their values are not part of it."""
+        # JAX remembers the trace of a function that it has seen, so it gets a new one.
+        closed, shapes = jax.make_jaxpr(lambda *given: function(*given), axis_env=axis_env, return_shape=True)(
+            *examples
+        )
+        kept = tuple(None if lifts(each) else each for each in closed.consts)
+        fingerprint = _of_jaxpr(closed.jaxpr), tuple(None if each is None else _of_array(each) for each in kept)
+        return cls(closed.jaxpr, kept, flatten(shapes)[1], _Hashed(fingerprint)), list(filter(lifts, closed.consts))
+
+    def closed(self, lifted: Sequence[Any]) -> Any:
+        remaining, pairs = iter(lifted), zip(self.constants, self.jaxpr.constvars, strict=True)
+        return ClosedJaxpr(self.jaxpr, [_like(next(remaining), var) if kept is None else kept for kept, var in pairs])
+
+    @property
+    def results(self) -> Any:
+        return self.structure.unflatten(atom.aval for atom in self.jaxpr.outvars)
+
+    def reads(self, index: int) -> bool:
+        """Whether the results depend on one of the arguments' leaves."""
+        atoms = [*self.jaxpr.outvars, *(atom for equation in _needed(self.jaxpr) for atom in equation.invars)]
+        return any(atom is self.jaxpr.invars[index] for atom in atoms)
+
+    def __call__(self, lifted: Sequence[Any], *arguments: Any) -> Any:
+        with jax.enable_x64(True):  # Its types are settled, and must not be narrowed.
+            leaves = map(_like, jax.tree.leaves(arguments), self.jaxpr.invars)
+            return self.structure.unflatten(jaxpr_as_fun(self.closed(lifted))(*leaves))
+
+
+class _Hashed(tuple[Any, ...]):
+    """Hashing a long fingerprint again on each look-up would take most of a small call's time."""
+
+    def __hash__(self) -> int:
+        return vars(self).get("hash") or vars(self).setdefault("hash", super().__hash__())
+
+
+def is_key(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _like(array: Any, variable: Any) -> Any:
+    return array if jnp.result_type(array) == variable.aval.dtype else jnp.asarray(array, variable.aval.dtype)
 
 
 def _of_array(value: Any) -> Any:
-    try:
-        array = np.asarray(value)
-    except TypeError:  # A random key; it matches nothing.
-        return object()
-    return array.shape, array.dtype, array.tobytes()
+    array = np.asarray(jax.random.key_data(value) if hasattr(value, "dtype") and is_key(value) else value)
+    return array.shape, array.dtype, hashlib.sha1(array.tobytes()).digest() if array.ndim else array.tobytes()
 
 
 def _of_parameter(value: Any) -> Any:
-    if hasattr(value, "consts"):
-        return _of_jaxpr(value.jaxpr), tuple(map(_of_array, value.consts))
     if hasattr(value, "eqns"):
-        return _of_jaxpr(value)
+        return _of_jaxpr(getattr(value, "jaxpr", value)), tuple(map(_of_array, getattr(value, "consts", ())))
+    if hasattr(value, "debug_info"):  # A custom derivative is a new object on each trace; its source stands for it.
+        return value.debug_info.func_src_info
     return tuple(map(_of_parameter, value)) if isinstance(value, tuple) else value
 
 
@@ -47,14 +96,21 @@ def _of_jaxpr(jaxpr: Any) -> Any:
         )
 
     def of_equation(equation: Any) -> Any:
-        # A custom derivative is a new object on every trace, and the program is not differentiated any more.
-        custom = {"custom_jvp_call": ["call_jaxpr"], "custom_vjp_call": ["call_jaxpr"], "check": []}
-        names = custom.get(equation.primitive.name, sorted(equation.params))
+        names = _TELLING.get(equation.primitive.name, sorted(equation.params))
         parameters = tuple(_of_parameter(equation.params[name]) for name in names)
         return equation.primitive, parameters, of_atoms(_operands(equation)), of_atoms(equation.outvars)
 
     inputs = of_atoms([*jaxpr.constvars, *jaxpr.invars])
     return inputs, tuple(map(of_equation, _needed(jaxpr))), of_atoms(jaxpr.outvars)
+
+
+# The other parameters of these primitives are new on each trace.
+_TELLING = {
+    "custom_jvp_call": ["call_jaxpr", "jvp_jaxpr_fun"],
+    "custom_vjp_call": ["call_jaxpr", "bwd"],
+    "custom_vmap_call": ["call"],
+    "check": [],
+}
 
 
 def _operands(equation: Any) -> list[Any]:

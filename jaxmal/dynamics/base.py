@@ -1,7 +1,8 @@
 """The base classes of deterministic models."""
 
 import abc
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +32,13 @@ class Model(Rule):
         """The model in the coordinates that `solve` should integrate."""
         return self
 
-    def prepare(self, game: Game) -> "Model":
-        """The model with whatever it computes once for a game, or for a batch of games."""
+    def prepare(self, game: Game, earlier: Sequence["Model"]) -> "Model":
+        """The model with whatever it computes once for a game, or takes over from the `earlier` players' models."""
         return self
+
+    def sample_calls(self, game: Game, player: int, step: Array) -> list[Any]:
+        results = super().sample_calls(game, player, step)
+        return [*results, self.settle(results[0])]
 
     def settle(self, memory: Memory) -> Memory:
         """The memory after a solver's step, for a model that has to be put back on the simplex."""
@@ -60,6 +65,10 @@ class Dynamics(Model):
     def velocity(self, x: Vector, f: Vector, legal: Legal) -> Vector:
         """`ẋ` in one state, from the policy `x` and each action's payoff `f`."""
 
+    def sample_calls(self, game: Game, player: int, step: Array) -> list[Any]:
+        results = super().sample_calls(game, player, step)
+        return [*results, self.velocity(results[1], jnp.ones_like(results[1]), game.legal_actions(player)[0])]
+
     def motion(self, memory: Memory, play: Play, player: int, time: Array) -> Memory:
         return jax.vmap(self.velocity)(play.policy[player], self.payoffs(play, player), play.game.legal_actions(player))
 
@@ -80,6 +89,10 @@ class Selection(InLogs):
     @abc.abstractmethod
     def fitness(self, x: Vector, f: Vector, log_x: Vector) -> Vector:
         """`g` in one state. `log_x` is `ln x` up to a constant, and finite even where `x` is 0."""
+
+    def sample_calls(self, game: Game, player: int, step: Array) -> list[Any]:
+        results = super().sample_calls(game, player, step)
+        return [*results, self.fitness(results[1], jnp.ones_like(results[1]), jnp.zeros_like(results[1]))]
 
     def motion(self, memory: Memory, play: Play, player: int, time: Array) -> Memory:
         x = play.policy[player]

@@ -74,6 +74,9 @@ class MeanField(Model):
     def q_values(self, memory: Memory) -> Vector:
         return self.learner.q_values(memory)
 
+    def sample_calls(self, game: Game, player: int, step: Array) -> list[Any]:
+        return self.learner.sample_calls(game, player, step)
+
     def in_continuous_time(self) -> Model:
         return _Multiplicative(self) if self.learner.multiplicative else self
 

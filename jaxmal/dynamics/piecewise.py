@@ -2,21 +2,23 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmal.core.axes import Module, over_batch, own_axes, replace
 from jaxmal.core.checks import as_count
 from jaxmal.core.derivatives import without_derivative
+from jaxmal.dynamics.base import Model
 from jaxmal.dynamics.replicator import StateGameReplicator
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play
-from jaxmal.games.policies import quasi_random_policies
+from jaxmal.games.policies import policy_from_cube, sobol_points
 from jaxmal.games.replies import Pattern, best_replies
 
 
@@ -28,19 +30,29 @@ class Held(NamedTuple):
 
 
 class MeanGames(Module):
-    """For each state, the mean state game of every sampled pattern, sorted by the pattern's hash."""
+    """For each state, the mean state game of every sampled pattern, in a hash table. An empty slot has the hash 0."""
 
-    hashes: UInt32[Array, "... states patterns"] = eqx.field(metadata=own_axes(2))
-    games: tuple[Float[Array, "... states patterns entries"], ...] = eqx.field(metadata=own_axes(3))
+    hashes: UInt32[Array, "... states slots"] = eqx.field(metadata=own_axes(2))
+    games: Float[Array, "... states slots players entries"] = eqx.field(metadata=own_axes(4))
 
     def of(self, game: Game, pattern: Pattern, player: int) -> Held:
         states, hashes = jnp.arange(game.num_states), _hash(pattern)
-        method = "compare_all" if self.hashes.shape[-1] <= 128 else "scan"
-        rows = jax.vmap(functools.partial(jnp.searchsorted, method=method))(self.hashes, hashes)
-        games = tuple(table[states, rows].reshape(pattern[0].shape) for table in self.games)
-        # A mean of games with one pattern has that pattern, so this also tells whether the search found it.
+        slots = _slots(self.hashes, hashes)
+        games = tuple(table.reshape(pattern[0].shape) for table in jnp.unstack(self.games[states, slots], axis=1))
+        # A mean of games with one pattern has that pattern, so this also tells whether two hashes collided.
         agree = jnp.stack(best_replies(game, games), 1) == jnp.stack(pattern, 1)
-        return Held(games[player], agree.reshape(len(rows), -1).all(-1) & (self.hashes[states, rows] == hashes))
+        return Held(games[player], agree.reshape(len(slots), -1).all(-1) & (self.hashes[states, slots] == hashes))
+
+
+def _slots(table: UInt32[Array, "states slots"], hashes: UInt32[Array, "... states"]) -> Int[Array, "... states"]:
+    """Where each hash is, or else the first empty slot from its own on. The number of slots is a power of 2."""
+    states, last = jnp.arange(len(table)), table.shape[1] - 1
+
+    def taken(slots: Array) -> Array:
+        return (table[states, slots] != 0) & (table[states, slots] != hashes)
+
+    first = (hashes >> 1).astype(jnp.int32) & last
+    return jax.lax.while_loop(lambda slots: taken(slots).any(), lambda slots: (slots + taken(slots)) & last, first)
 
 
 class PiecewiseReplicator(StateGameReplicator):
@@ -57,45 +69,52 @@ class PiecewiseReplicator(StateGameReplicator):
 
     continuous: ClassVar[bool] = True
 
-    def prepare(self, game: Game) -> "PiecewiseReplicator":
+    def prepare(self, game: Game, earlier: Sequence[Model]) -> "PiecewiseReplicator":
         reason = (
             "PiecewiseReplicator has no derivative with respect to the game, because the regions over which its games "
             "are averaged move too. Differentiate with respect to the start, or use StateGameReplicator."
         )
-        return replace(self, means=over_batch(self._mean_games, without_derivative(game, reason)))
+        same = [
+            each.means for each in earlier if isinstance(each, PiecewiseReplicator) and each.samples == self.samples
+        ]
+        return replace(self, means=same[0] if same else over_batch(self._mean_games, without_derivative(game, reason)))
 
     def payoff_tables(self, play: Play, player: int) -> Float[Array, "states *actions"]:
         assert self.means is not None
-        live = play.state_games
-        held = self.held or self.means.of(play.game, best_replies(play.game, live), player)
-        return jnp.where(held.sampled.reshape(-1, *(1,) * len(play.game.seats)), held.payoffs, live[player])
+        held = self.held or self.means.of(play.game, best_replies(play.game, play.state_games), player)
+
+        def with_live(play: Play) -> Array:
+            sampled = held.sampled.reshape(-1, *(1,) * len(play.game.seats))
+            return jnp.where(sampled, held.payoffs, play.state_games[player])
+
+        if self.held is None:
+            return with_live(play)
+        # The state games take most of the time, and are seldom needed.
+        return jax.lax.cond(held.sampled.all(), lambda: held.payoffs, lambda: with_live(Play(play.game, play.policy)))
 
     def _mean_games(self, game: Game) -> MeanGames:
-        def one(policy: Any) -> tuple[Array, list[Array]]:
-            tables = Play(game, policy).state_games
-            return _hash(best_replies(game, tables)), [table.reshape(game.num_states, -1) for table in tables]
+        states, entries = jnp.arange(game.num_states), game.stage_rewards(0)[0].size
+        slots = 2 ** min(self.samples, _possible_patterns(game)).bit_length() * 2
 
-        chunk = max(1, 2**20 // (game.num_states * (game.num_states + math.prod(game.num_actions))))
-        hashes, tables = jax.lax.map(
-            one, quasi_random_policies(game, self.samples), batch_size=min(chunk, self.samples)
-        )
-        size = min(self.samples, _possible_patterns(game))
+        def one(point: Array) -> tuple[Array, Array]:
+            tables = Play(game, policy_from_cube(game, point)).state_games
+            return _hash(best_replies(game, tables)), jnp.stack(tables, 1).reshape(len(states), -1, entries)
 
-        def by_pattern(hashes: Array, tables: list[Array]) -> MeanGames:
-            ordered = jnp.sort(hashes)
-            first = jnp.concatenate([jnp.ones(1, bool), ordered[1:] != ordered[:-1]])
-            distinct = jnp.full(size, np.uint32(2**32 - 1)).at[jnp.cumsum(first) - 1].set(ordered)
-            rows = jnp.searchsorted(distinct, hashes)
-            counts = jnp.maximum(jnp.bincount(rows, length=size), 1)[:, None]
-            return MeanGames(distinct, tuple(jax.ops.segment_sum(table, rows, size) / counts for table in tables))
+        def add(sums: tuple[Array, Array, Array], sample: tuple[Array, Array]) -> tuple[Any, None]:
+            place = states, _slots(sums[0], sample[0])
+            return (sums[0].at[place].set(sample[0]), sums[1].at[place].add(sample[1]), sums[2].at[place].add(1)), None
 
-        return jax.vmap(by_pattern, 1)(hashes, tables)
+        points = sobol_points(self.samples, game.num_states * sum(count - 1 for count in game.num_actions))
+        shape = game.num_states, slots
+        empty = jnp.zeros(shape, np.uint32), jnp.zeros((*shape, game.num_players, entries)), jnp.zeros(shape)
+        hashes, totals, counts = jax.lax.scan(lambda sums, point: add(sums, one(point)), empty, jnp.asarray(points))[0]
+        return MeanGames(hashes, totals / jnp.maximum(counts, 1)[..., None, None])
 
 
 def _hash(pattern: Pattern) -> UInt32[Array, " states"]:
     bits = jnp.stack(pattern, 1).reshape(len(pattern[0]), -1)
     codes = np.random.default_rng(0).integers(2**32, size=bits.shape[1], dtype=np.uint32)
-    return (bits * codes).sum(-1, dtype=jnp.uint32)
+    return (bits * codes).sum(-1, dtype=jnp.uint32) | 1
 
 
 def _possible_patterns(game: Game) -> int:

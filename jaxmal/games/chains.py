@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmal.core.arrays import einsum
+from jaxmal.core.tables import row, with_row
 
 
 def restart_rate(like: Array) -> float:
@@ -27,15 +28,12 @@ def _eliminate(
     column = jnp.arange(width).reshape(-1, *(1,) * len(trailing))
 
     def substitute(k: Array | int, rows: Array) -> Array:
-        row = jnp.where(column == k, 0, rows[k])
-        row = row * (1 / (row[:states].sum(0) + leak * row[states]))
-        return jnp.where(column[:states, None] == k, row, jnp.where(column == k, 0, rows) + rows[:, k, None] * row)
+        # The columns of the states that are gone are left as they are, and are never used again.
+        own = jnp.where(column <= k, 0, row(rows, k))
+        own = own * (1 / (own[:states].sum(0) + leak * own[states]))
+        return with_row(rows + jax.lax.dynamic_slice_in_dim(rows, k, 1, 1, allow_negative_indices=False) * own, k, own)
 
-    if count > 3:  # Written out, XLA would repeat the earlier steps in every later kernel.
-        return jax.lax.fori_loop(0, count, substitute, rows)
-    for k in range(count):
-        rows = substitute(k, rows)
-    return rows
+    return jax.lax.fori_loop(0, count, substitute, rows)
 
 
 def accumulate(
@@ -58,16 +56,22 @@ def passages(
     `gathered[:, 0]` is the duration of a step. Each half of the targets is solved on the chain from which the other
     half has been eliminated, so all of them cost O(states³).
     """
-    states = len(chain)
+    return _passages(chain[None], gathered[None])[0]
+
+
+def _passages(
+    chains: Float[Array, "problems states states"], gathered: Float[Array, "problems states kinds"]
+) -> Float[Array, "problems target origin kinds"]:
+    """The halves join the first axis, because XLA aborts on the many axes that nested `vmap`s would make."""
+    problems, states, _ = chains.shape
     dropped = states // 2
     if states == 1:
-        return jnp.zeros_like(gathered)[None]
-
-    def to_last_states(chain: Array, gathered: Array) -> Array:
-        rows = _eliminate(jnp.concatenate([chain, gathered], 1), dropped, restart_rate(chain))[:, dropped:]
-        exits, own = rows[:, : states - dropped], rows[:, states - dropped :]
-        inner = passages(exits[dropped:], own[dropped:])
-        return jnp.concatenate([own[:dropped] + einsum("oj,tjk->tok", exits[:dropped], inner), inner], 1)
-
-    last, first = jax.vmap(to_last_states)(jnp.stack([chain, chain[::-1, ::-1]]), jnp.stack([gathered, gathered[::-1]]))
-    return jnp.concatenate([first[::-1, ::-1][:dropped], last])
+        return jnp.zeros_like(gathered)[:, None]
+    rows = jnp.concatenate(
+        [jnp.concatenate(parts) for parts in ([chains, chains[:, ::-1, ::-1]], [gathered, gathered[:, ::-1]])], 2
+    )
+    rows = jax.vmap(lambda rows: _eliminate(rows, dropped, restart_rate(chains)))(rows)
+    exits, own = rows[..., dropped:states], rows[..., states:]
+    inner = _passages(exits[:, dropped:], own[:, dropped:])
+    to_last = jnp.concatenate([own[:, None, :dropped] + einsum("poj,ptjk->ptok", exits[:, :dropped], inner), inner], 2)
+    return jnp.concatenate([to_last[problems:, ::-1, ::-1][:, :dropped], to_last[:problems]], 1)

@@ -1,15 +1,18 @@
 """The public view of a policy: where it spends its time, what it earns, and the game that it leaves in each state."""
 
-import functools
+import dataclasses
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from jaxmal.core.axes import Ranked, over_batch
-from jaxmal.core.checks import fail_unless, is_traced, satisfied
+from jaxmal.backend import Job, Mode, run_batch
+from jaxmal.core.axes import Ranked
+from jaxmal.core.checks import is_traced, real_dtype, satisfied
 from jaxmal.games.base import Game
 from jaxmal.games.normal_form import NormalFormGame
 from jaxmal.games.play import Play
@@ -17,25 +20,27 @@ from jaxmal.games.policies import as_policy, policy_requirements, with_state_axi
 from jaxmal.games.replies import best_replies, by_seat, equilibria_of
 
 
-def evaluate(quantity: Callable[[Play], Any], game: Game, policy: Any) -> Any:
+def evaluate(quantity: Callable[[Play], Any], game: Game, policy: Any, dtype: DTypeLike = np.float64) -> Any:
     """A function of one `Play`, over the leading axes of a game and a user's policy."""
-    policy = as_policy(game, policy)
-    return _evaluate(quantity, is_traced((game, policy)), game, policy)
+    inputs = game, as_policy(game, policy)
+    return run_batch(_Evaluation(quantity, is_traced(inputs), dtype=np.dtype(dtype)), inputs, throw=True)[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _evaluate(quantity: Callable[[Play], Any], unchecked: bool, game: Game, policy: Ranked) -> Any:
-    def one(game: Game, policy: Ranked) -> Any:
-        arrays = policy.value
-        if unchecked:
-            checks = [
-                check for k, array in enumerate(arrays) for check in policy_requirements(game, "policy", k, array)
-            ]
-            valid = satisfied([*game.requirements(), *checks])
-            arrays = fail_unless(valid, arrays, "A traced policy or game is invalid; call without jit to see where.")
-        return quantity(Play(game, with_state_axis(game, arrays)))
+@dataclasses.dataclass(frozen=True)
+class _Evaluation(Job):
+    quantity: Callable[[Play], Any]
+    unchecked: bool
 
-    return over_batch(one, game, policy)
+    unit: ClassVar[str] = "policy"
+
+    def __call__(self, inputs: tuple[Game, Ranked], mode: Mode) -> tuple[Any, Array]:
+        game, arrays = inputs[0], inputs[1].value
+        checks = (check for k, array in enumerate(arrays) for check in policy_requirements(game, "policy", k, array))
+        valid = satisfied(itertools.chain(game.requirements(), checks) if self.unchecked else ())
+        return self.quantity(Play(game, with_state_axis(game, arrays))), (~valid).astype(np.int32)
+
+    def report(self, status: np.ndarray) -> None:
+        raise ValueError("A traced policy or game is invalid; call without jit to see where.")
 
 
 def _stationary(play: Play) -> Array:
@@ -77,4 +82,4 @@ def state_games(game: Game, policy: Any) -> NormalFormGame:
 
 def cell_of(game: Game, policy: Any) -> Bool[Array, "... states joint_action"]:
     """A mask of each state game's pure equilibria. Entries that differ only by rounding count as tied."""
-    return evaluate(cell_mask, game, policy)
+    return evaluate(cell_mask, game, policy, real_dtype())

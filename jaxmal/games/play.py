@@ -1,6 +1,6 @@
 """Everything that follows from one policy in one game."""
 
-import string
+import math
 from functools import cached_property
 
 import jax.numpy as jnp
@@ -21,10 +21,12 @@ class Play:
         """The mean of `table[s, a1..aN, ...]` over everyone's actions but those of the player `keep`."""
         for seat, player in reversed(list(enumerate(self.game.seats))):
             if seat != keep:
-                axes = string.ascii_letters[: table.ndim]
-                table = einsum(
-                    f"{axes},a{axes[seat + 1]}->{axes.replace(axes[seat + 1], '')}", table, self.policy[player]
-                )
+                # XLA aborts on products with many axes.
+                states, *others = table.shape
+                count = others.pop(seat)
+                folded = states, math.prod(others[:seat]), count, math.prod(others[seat:])
+                table = einsum("sbal,sa->sbl", table.reshape(folded), self.policy[player])
+                table = table.reshape(len(table), *others)
         return table
 
     def chance(self, skip: int | None = None) -> Float[Array, "states *actions"]:
@@ -48,7 +50,8 @@ class Play:
         states = self.game.num_states
         values = jnp.broadcast_to(values, (states, *values.shape[1:]))
         if chance.shape[-1] == states > 1:
-            return einsum("s...j,sjk->s...k", chance, values)
+            means = einsum("saj,sjk->sak", chance.reshape(states, -1, states), values)
+            return means.reshape(*chance.shape[:-1], -1)
         return values[jnp.arange(states).reshape(-1, *(1,) * len(self.game.seats)), following[..., 0]]
 
     @cached_property

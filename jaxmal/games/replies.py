@@ -43,5 +43,16 @@ def best_replies(game: Game, tables: Tables) -> Pattern:
     )
 
 
+def margins_of(game: Game, tables: Tables, pattern: Pattern) -> Float[Array, " margins"]:
+    """How far each entry of the tables is from breaking a pattern of best replies."""
+    legal, margins = legal_profiles(game), []
+    for axis, (table, best, scale) in enumerate(
+        zip(by_seat(game, tables), pattern, reward_scales(game), strict=True), 1
+    ):
+        lead = (jnp.where(best, table, -jnp.inf).max(axis, keepdims=True) - table) * (1 / scale)
+        margins.append(jnp.where(legal, jnp.where(best, -lead, lead) + 2 * tie_tolerance(game), 1).ravel())
+    return jnp.concatenate(margins)
+
+
 def equilibria_of(pattern: Pattern) -> Bool[Array, "states *actions"]:
     return functools.reduce(jnp.logical_and, pattern)

@@ -1,9 +1,10 @@
 """The base class of sampled learning rules."""
 
 import abc
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxmal.core.arrays import einsum
@@ -51,6 +52,13 @@ class Learner(Rule):
         """
         return False
 
+    def sample_calls(self, game: Game, player: int, step: Array) -> list[Any]:
+        memory, policy, *_ = results = super().sample_calls(game, player, step)
+        index, legal = jnp.int32(0), game.legal_actions(player)[0]
+        actions = (index,) * len(game.seats)
+        transition = Transition(index, index, policy[0], policy, legal, policy, actions, index, memory, legal, step)
+        return [*results, self.update(memory, transition)]
+
     def sampled(self, game: Game) -> "Learner":
         """The learner that `simulate` runs, if sampled play needs more memory than the mean field."""
         return self
@@ -86,6 +94,10 @@ class DelayedLearner(Learner):
     @abc.abstractmethod
     def arrive(self, memory: Memory, visit: Visit) -> Memory:
         """The change to this state's memory, made before the action is drawn."""
+
+    def sample_calls(self, game: Game, player: int, step: Array) -> list[Any]:
+        results = super().sample_calls(game, player, step)
+        return [*results, self.arrive(results[0], Visit(step, jnp.zeros(2), game.legal_actions(player)[0]))]
 
 
 class Fixed(Learner):

@@ -41,8 +41,7 @@ class Parametrised(Module):
                     f"{field.name} is the tuple {value}, which is ambiguous. To sweep over these values pass a list; "
                     "to give each player its own, pass a tuple of rules."
                 )
-            step = jax.ShapeDtypeStruct((), real_dtype())
-            setattr(self, field.name, Closure.of(value, step) if callable(value) else as_real(field.name, value))
+            setattr(self, field.name, Closure.of(value, 0.0) if callable(value) else as_real(field.name, value))
 
     def __check_init__(self) -> None:
         batch_shape(self)
@@ -99,6 +98,12 @@ class Rule(Parametrised):
 
     def q_values(self, memory: Memory) -> Float[Array, " actions"]:
         return memory
+
+    def sample_calls(self, game: Game, player: int, step: Array) -> list[Any]:
+        """The results of each method that a run calls, in one state. Their trace shows what the rule computes."""
+        legal = game.legal_actions(player)[0]
+        memory = self.init(jnp.ones(len(legal)))
+        return [memory, self.policy(memory, legal), self.q_values(memory) if self.keeps_q else None]
 
     @property
     def switches(self) -> bool:

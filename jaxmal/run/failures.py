@@ -1,15 +1,16 @@
 """Why a run failed, and how the user hears of it."""
 
+import dataclasses
 import enum
 from typing import Any
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxmal.core.checks import fail_unless, in_sweep, is_traced
+from jaxmal.backend import Job, Mode, run_batch
+from jaxmal.core.axes import Ranked, flatten
+from jaxmal.core.checks import is_traced
 
 
 class RunError(RuntimeError):
@@ -61,51 +62,34 @@ def then(status: Int[Array, "..."], *checks: tuple[Any, Any]) -> Int[Array, "...
     return first_failure((status == Status.OK, status), *checks)
 
 
-def spoil(tree: Any, status: Int[Array, "*batch"]) -> Any:
-    """Make every number of a failed run NaN, and its derivatives too."""
-
-    def one(leaf: Any) -> Any:
-        if not eqx.is_inexact_array(leaf):
-            return leaf
-        return leaf * jnp.where(status == Status.OK, 1, jnp.nan).reshape(
-            status.shape + (1,) * (leaf.ndim - status.ndim)
-        )
-
-    return jax.tree.map(one, tree)
+def earliest(first: Int[Array, ""], second: Int[Array, ""]) -> Int[Array, ""]:
+    """The more basic of two failures, if there is any."""
+    return jnp.where((first == Status.OK) | ((second != Status.OK) & (second < first)), second, first)
 
 
-def _report(status: Any) -> Any:
-    status = np.asarray(status)
-    if status.any():
+@dataclasses.dataclass(frozen=True)
+class Run(Job):
+    """A job whose status is a `Status`."""
+
+    def report(self, status: Int[np.ndarray, "*batch"]) -> None:
         index = tuple(np.argwhere(status)[0].tolist())
         which = f"{np.count_nonzero(status)} of {status.size} runs failed. Run {list(index)}" if index else "The run"
         raise RunError(
             f"{which} failed because {_REASONS[Status(status[index])]}. "
             "With throw=False a failed run has NaN values and ok=False instead."
         )
-    return status
 
 
-@jax.custom_batching.custom_vmap
-def _reported(status: Int[Array, "..."]) -> Int[Array, "..."]:
-    shape = jax.ShapeDtypeStruct(status.shape, status.dtype)
-    return jax.lax.cond(status.any(), lambda: jax.pure_callback(_report, shape, status), lambda: status)
+@dataclasses.dataclass(frozen=True)
+class _Checked(Run):
+    def __call__(self, outcome: tuple[Any, Array], mode: Mode) -> tuple[Any, Array]:
+        return [each.value for each in outcome[0]], outcome[1]
 
 
-@_reported.def_vmap
-def _report_whole_batch(_size: int, _batched: Any, status: Array) -> tuple[Array, bool]:
-    return (_reported(status) if is_traced(status) else jnp.asarray(_report(status))), True
-
-
-def deliver(outcome: tuple[Any, Int[Array, "*batch"]], throw: bool = True) -> Any:
-    """The results of a pair (results, status), after raising for any failed run if asked to."""
-    results, status = outcome
-    if throw and in_sweep():
-        results = fail_unless(status == Status.OK, results, "A run failed.")
-    elif throw and not is_traced(status):
-        _report(status)
-    elif throw:
-        # The results depend on the report, so that the compiler keeps it.
-        status = _reported(status)
-        results = jax.tree.map(lambda leaf: jnp.where(status.any(), jnp.zeros_like(leaf), leaf), results)
-    return results
+def checked(results: Any, status: Int[Array, "*batch"], throw: bool = True) -> Any:
+    """Results that were computed elsewhere, treated as a run's: a failure raises, or else makes them NaN."""
+    if not is_traced(status) and not np.any(np.asarray(status)):
+        return results
+    leaves, structure = flatten(results)
+    ranked = [Ranked(leaf, leaf.ndim - status.ndim) for leaf in leaves]
+    return structure.unflatten(run_batch(_Checked(), (ranked, status), throw=throw)[0])

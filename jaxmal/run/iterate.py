@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxmal.core.checks import is_traced
+from jaxmal.backend import Mode
 from jaxmal.games.base import Game
-from jaxmal.run.block import Block, lanes_for, runs_first
-from jaxmal.run.failures import then
-from jaxmal.run.saving import Problem, as_save, check_fits, earliest, trajectory
-from jaxmal.run.starts import as_start, begin, first_step
-from jaxmal.run.stepping import Stepping, apply_change
-from jaxmal.run.team import Team
+from jaxmal.run.failures import Run, then
+from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
+from jaxmal.run.starts import as_start, begin, end
+from jaxmal.run.stepping import Steps, apply_change, take_steps
+from jaxmal.run.team import Memories, Team, motion_at
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
 
@@ -27,6 +27,7 @@ def iterate(
     save_every: int = 1,
     save: Callable[[Snapshot], Any] | None = None,
     throw: bool = True,
+    dtype: DTypeLike = np.float64,
 ) -> Trajectory:
     """`m(t + 1) = m(t) + Δm`: a model's difference equation, with all players updated from the old values.
 
@@ -36,41 +37,45 @@ def iterate(
         save_every: the start and the last step are saved as well.
         save: a function of one run's `Snapshot`, whose results are kept, in `.saved`, instead of the policies.
         throw: if false, a failed run has NaN values and `ok` false instead of raising.
+        dtype: the precision in which to compute. float32 is faster, and loses small changes.
+
+    Returns:
+        A `Trajectory`, in JAX's current precision.
+
+    Example:
+        >>> model, game = jm.dynamics.ActorCritic(0.1), jm.games.stag_hunt()
+        >>> print(jm.iterate(model, game, ([0.9, 0.1], [0.9, 0.1]), 25, save_every=10).ts)
+        [ 0 10 20 25]
     """
-    team = Team.of_models(dynamics, game)
+    dtype = as_dtype(dtype)
+    team = Team.of_models(dynamics, game, dtype)
     for rule in team.rules:
         if not rule.has_difference_equation:
             raise TypeError(
                 f"{type(rule).__name__} has no difference equation; use solve for its differential equation."
             )
     start = as_start(team, start)
-    first = first_step(start)
-    kernel = _Iterate(*Stepping.checked(steps, save_every, start))
-    clock = first if is_traced(first) else np.int32(first)
-    problem = Problem(team.prepared(), start, clock, as_save(team, save))
-    check_fits(problem, kernel.saves)
-    return trajectory(kernel, problem, clock + kernel.offsets(), throw)
+    clock = Steps.of(start, steps, save_every)
+    problem = Problem(team, start, clock, as_save(team, save, dtype))
+    check_fits(problem, clock.saves)
+    return trajectory(_Iterate(clock.saves, dtype=dtype), problem, clock.ts, throw)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Iterate(Stepping):
-    def lanes(self, inputs: Problem) -> int:
-        game = inputs.team.game
-        return lanes_for(game.num_states * (4 * sum(game.num_actions) + 4 * game.num_states))
+class _Iterate(Run):
+    saves: int
 
-    def __call__(self, block: Block) -> tuple[Any, Array]:
-        def advance(problem: Problem, carry: Any, step: Array) -> Any:
-            changes = problem.team.at(step).motion(carry[0], step)
-            return tuple(zip(*map(apply_change, *carry, changes), strict=True))
+    def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
+        problem, clock = problem.prepared(), problem.clock
+        memories, status = begin(problem.team, problem.start, clock.first)
+        memories, saved, seen = take_steps(problem, self.saves, memories, _advance, _observe, mode)
+        final = problem.final(end(problem.team, memories, clock.first + clock.count))
+        return {**saved, "final": final}, then(status, (False, seen))
 
-        def observe(problem: Problem, carry: Any, step: Array) -> Any:
-            return carry, problem.observe(carry[0], step)
 
-        def prepare(problem: Problem) -> Any:
-            memories, status = begin(problem.team, problem.start, problem.clock)
-            return (memories, self.residuals(problem, memories)), status
+def _advance(problem: Problem, memories: Memories, step: Array) -> Memories:
+    return tuple(map(apply_change, memories, motion_at(problem.team, memories, step)))
 
-        carry, status = block.each(prepare)
-        carry, (saved, statuses) = self.march(block, carry, advance, observe)
-        final = block.each(self.final, *carry)
-        return {**saved, "final": runs_first(final)}, then(status, (False, earliest(statuses)))
+
+def _observe(problem: Problem, memories: Memories, step: Array) -> tuple[Memories, Any, Array]:
+    return memories, *problem.observe(memories, step)

@@ -1,21 +1,23 @@
 """How well a learner explains observed play."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jaxmal.core.axes import Module, batch_shape, over_batch, own_axes
-from jaxmal.core.checks import Requirement, as_real, enforce, on_host, satisfied
+from jaxmal.backend import Mode, run_batch
+from jaxmal.core.axes import Module, batch_shape, own_axes
+from jaxmal.core.checks import Requirement, as_numbers, enforce, on_host, satisfied
 from jaxmal.games.base import Game
 from jaxmal.games.policies import one_per_player
-from jaxmal.run.failures import Status, deliver, spoil, then
-from jaxmal.run.playing import Players, Round, earned_so_far, sampling
+from jaxmal.games.sampling import Sampler
+from jaxmal.run.failures import Run, Status, then
+from jaxmal.run.play.rounds import Players, Round, sampling
 from jaxmal.run.starts import Start, as_start, begin, first_step
-from jaxmal.run.tables import Tables
 from jaxmal.run.team import Team
 
 
@@ -49,17 +51,17 @@ def log_likelihood(learner: Any, game: Game, start: Any, actions: Any, states: A
     start, observed = as_start(team, start), _as_observed(game, actions, states)
     batch_shape((team, start, observed))
     enforce(observed.requirements(game))
-    return deliver(_replay(team, start, observed, jnp.int32(first_step(start))))
+    return run_batch(_Replay(), (team, start, observed, first_step(start)), throw=True)[0]
 
 
 def _as_observed(game: Game, actions: Any, states: Any) -> _Observed:
     seats = len(game.seats)
     if isinstance(actions, tuple):
         entries = actions if len(actions) == seats else one_per_player(game, "actions", actions)
-        columns = tuple(as_real(f"actions[{k}]", column) for k, column in enumerate(entries))
+        columns = tuple(as_numbers(f"actions[{k}]", column) for k, column in enumerate(entries))
     else:
-        table = as_real("actions", actions)
-        columns = tuple(jnp.moveaxis(table, -1, 0)) if table.ndim > 1 else ()
+        table = as_numbers("actions", actions)
+        columns = tuple(table[..., seat] for seat in range(table.shape[-1])) if table.ndim > 1 else ()
     if (
         len(columns) != seats
         or len({column.shape[-1:] for column in columns} - {(), (0,)}) != 1
@@ -75,7 +77,7 @@ def _as_observed(game: Game, actions: Any, states: Any) -> _Observed:
                 f"states is missing, but the game has {game.num_states} states; give the one at each step."
             )
         return _Observed(columns, None)
-    states, steps = as_real("states", states), columns[0].shape[-1]
+    states, steps = as_numbers("states", states), columns[0].shape[-1]
     if states.shape[-1:] not in ((steps,), (steps + 1,)):
         raise ValueError(
             f"states has shape {states.shape}, but needs to end in the number of steps, {steps}, or one more."
@@ -83,30 +85,26 @@ def _as_observed(game: Game, actions: Any, states: Any) -> _Observed:
     return _Observed(columns, states)
 
 
-@jax.jit
-def _replay(team: Team, start: Start, observed: _Observed, first: Int[Array, ""]) -> tuple[Array, Array]:
-    def one(team: Team, start: Start, observed: _Observed) -> tuple[Array, Array]:
-        game, steps = team.game, len(observed.actions[0])
+@dataclasses.dataclass(frozen=True)
+class _Replay(Run):
+    def __call__(self, inputs: tuple[Team, Start, _Observed, Array], mode: Mode) -> tuple[Array, Array]:
+        team, start, observed, first = inputs
+        game, steps, sampler = team.game, len(observed.actions[0]), Sampler(team.game)
         actions = tuple(column.astype(jnp.int32) for column in observed.actions)
         states = jnp.zeros(steps, jnp.int32) if observed.states is None else observed.states.astype(jnp.int32)
         # What is learned from the last step affects no choice, so its next state does not matter.
         following = jnp.append(states[1:steps], states[-1])
 
         def step(players: Players, seen: Any) -> tuple[Players, Any]:
-            index, state, actions, following = seen
-            current = Round(team, players, state, first + index)
+            index, actions, following = seen
+            current = Round(team, players, first + index)
             chances = jnp.stack([current.policy[k][action] for k, action in zip(game.seats, actions, strict=True)])
-            valid = satisfied(current.team.requirements()) if team.scheduled else True
-            return current.finish(actions, following, following)[0], (jnp.log(chances).sum(), valid)
+            valid = satisfied(current.team.requirements()) if team.schedules else True
+            rewards = sampler.rewards((players.state, *actions), following)
+            return current.finish(actions, rewards, following), (jnp.log(chances).sum(), valid)
 
         memories, status = begin(team, start, first)
-        players = Players(Tables((memories, jax.tree.map(jnp.zeros_like, memories))), earned_so_far(team, start))
-        terms, valid = jax.lax.scan(
-            step, players, (jnp.arange(steps, dtype=jnp.int32), states[:steps], actions, following)
-        )[1]
-        status = then(
-            status, (satisfied(observed.requirements(game)), Status.BAD_PLAY), (jnp.all(valid), Status.BAD_RULE)
-        )
-        return spoil(terms.sum(), status), status
-
-    return over_batch(one, team, start, observed)
+        seen = jnp.arange(steps, dtype=jnp.int32), actions, following
+        terms, valid = jax.lax.scan(step, Players.of(team, start, memories, states[0]), seen)[1]
+        checks = (satisfied(observed.requirements(game)), Status.BAD_PLAY), (jnp.all(valid), Status.BAD_RULE)
+        return terms.sum(), then(status, *checks)

@@ -7,19 +7,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
+from jaxmal.backend import run_batch
+from jaxmal.backend.machine import refuse_oversized
+from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import batch_shape, own_axes, record
 from jaxmal.core.checks import real_dtype, satisfied
 from jaxmal.core.closures import Closure
+from jaxmal.core.tables import where
 from jaxmal.games.policies import as_users_see
-from jaxmal.run.batch import run_kernel
-from jaxmal.run.block import Kernel
-from jaxmal.run.chunks import refuse_oversized
-from jaxmal.run.failures import Status, deliver, first_failure
+from jaxmal.run.failures import Run, Status, first_failure
 from jaxmal.run.starts import Start
 from jaxmal.run.team import Memories, Team
-from jaxmal.run.trajectory import Labels, Snapshot, Trajectory
+from jaxmal.run.trajectory import Labels, Snapshot, State, Trajectory
 
 # A solver may leave a probability this far below 0 before the run counts as having left the simplex.
 _SLACK = 1e-5
@@ -28,13 +30,36 @@ _SLACK = 1e-5
 @record
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The inputs of a run. `clock` is the times of `solve`, or the first step of the other verbs."""
+    """The inputs of a run. `clock` is the times of `solve`, or the `Steps` of the other verbs."""
 
     team: Team
     start: Start
     clock: Any = dataclasses.field(metadata=own_axes(lambda _, leaf: leaf.ndim))
     save: Closure | None
     options: Any = None
+    # JAX's precision, in which the results will be.
+    precision: np.dtype = dataclasses.field(default_factory=real_dtype, metadata={"static": True})
+
+    def prepared(self) -> "Problem":
+        return dataclasses.replace(self, team=self.as_meant().team.prepared())
+
+    def as_meant(self) -> "Problem":
+        """With a discount that was rounded to float32 back at its decimal value, since 1 / (1 − γ) magnifies the gap."""
+
+        def one(path: Any, leaf: Array) -> Array:
+            if not any(getattr(key, "name", "") == "discount" for key in path):
+                return leaf
+            decimal = jnp.round(leaf * 1e6) / 1e6
+            return leaf + jax.lax.stop_gradient(jnp.where(decimal.astype(np.float32) == leaf, decimal - leaf, 0))
+
+        return dataclasses.replace(self, team=jax.tree.map_with_path(one, self.team)) if self.is_widened else self
+
+    @property
+    def is_widened(self) -> bool:
+        return self.precision.itemsize < real_dtype().itemsize
+
+    def final(self, state: State) -> State:
+        return state.with_bits() if self.is_widened else state
 
     def observe(self, memories: Memories, time: Array) -> tuple[dict[str, Any], Int[Array, ""]]:
         """What is kept of one run at one time, and whether the run is still sound."""
@@ -44,35 +69,35 @@ class Problem:
         numbers = [sum(x.sum() for x in policy), *jax.tree.leaves(q)]
         lowest = [jnp.where(game.legal_actions(k), x, -abs(x)) for k, x in enumerate(policy)]
         status = first_failure(
-            (satisfied(team.requirements()) if self.team.scheduled else True, Status.BAD_RULE),
+            (satisfied(team.requirements()) if self.team.schedules else True, Status.BAD_RULE),
             (jnp.array([jnp.isfinite(each).all() for each in numbers]).all(), Status.NOT_FINITE),
             (jnp.array([(each >= -_SLACK).all() for each in lowest]).all(), Status.OFF_SIMPLEX),
         )
         # Rounding errors, within the slack, would otherwise make the policy an invalid start.
-        policy, q = as_users_see(game, (tuple(jnp.where(x < 0, 0, x) for x in policy), q))
+        policy = tuple(jnp.where(x < 0, 0, x) for x in policy)
         if self.save is None:
-            return {"policy": policy, "q": q}, status
-        return {"saved": jax.tree.map(jnp.asarray, self.save(Snapshot(time.astype(float), policy, q)))}, status
+            return {"policy": as_users_see(game, policy), "q": as_users_see(game, q)}, status
+        # A function that checks its policy must not raise for a run that has failed already.
+        policy = where(
+            status == Status.OK, policy, tuple(normalise(1.0 * game.legal_actions(k)) for k in range(len(policy)))
+        )
+        return {"saved": self.save(Snapshot(time, *as_users_see(game, (policy, q))))}, status
 
 
-def earliest(statuses: Int[Array, "runs time"]) -> Int[Array, " runs"]:
-    """The most basic failure at any saved time."""
-    return jnp.where(statuses > 0, statuses, len(Status)).min(-1) % len(Status)
+def as_dtype(dtype: Any) -> np.dtype:
+    if dtype not in (float, np.float32, np.float64, np.dtype(np.float32), np.dtype(np.float64), "float32", "float64"):
+        raise TypeError(f"dtype is {dtype!r:.60}, but needs to be float32 or float64.")
+    return np.dtype(dtype)
 
 
-def as_save(team: Team, save: Callable[[Snapshot], Any] | None) -> Closure | None:
-    if save is not None and not callable(save):
+def as_save(team: Team, save: Callable[[Snapshot], Any] | None, dtype: np.dtype) -> Closure | None:
+    if save is None:
+        return None
+    if not callable(save):
         raise TypeError(f"save is {save!r:.60}, but needs to be a function of a snapshot with .t, .policy and .q.")
-    return None if save is None else Closure.of(save, _example(team))
-
-
-def _example(team: Team) -> Snapshot:
-    def shaped(shape: tuple[int, ...]) -> Any:
-        return jax.ShapeDtypeStruct(shape, real_dtype())
-
-    policy = tuple(shaped(team.game.policy_shape(k)) for k in range(team.game.num_players))
+    policy = tuple(jax.ShapeDtypeStruct(team.game.policy_shape(k), dtype) for k in range(team.game.num_players))
     q = tuple(x if rule.keeps_q else None for x, rule in zip(policy, team.rules, strict=True))
-    return Snapshot(shaped(()), policy, q if any(q) else None)
+    return Closure.of(save, Snapshot(0.0, policy, q if any(q) else None), dtype)  # type: ignore[arg-type]
 
 
 def check_fits(problem: Problem, saves: int, more_per_save: int = 0) -> None:
@@ -81,12 +106,12 @@ def check_fits(problem: Problem, saves: int, more_per_save: int = 0) -> None:
         count * (1 + rule.keeps_q) for count, rule in zip(game.num_actions, rules, strict=True)
     )
     if problem.save is not None:
-        kept = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(problem.save, _example(problem.team))))
-    per_run = saves * (kept + more_per_save) + 2 * state
+        kept = sum(leaf.size for leaf in jax.tree.leaves(problem.save.traced.results))
+    per_run = saves * (kept + more_per_save) + 3 * state
     way_out = "Save fewer times (ts, save_every), keep less of each with save=, or reduce each run inside sweep."
     refuse_oversized((math.prod(batch_shape(problem)) * per_run + saves) * real_dtype().itemsize, way_out)
 
 
-def trajectory(kernel: Kernel, problem: Problem, ts: Any, throw: bool) -> Trajectory:
-    results = deliver(run_kernel(kernel, problem), throw)
-    return Trajectory(ts=ts, labels=Labels.of(problem.team.game), **results)
+def trajectory(job: Run, problem: Problem, ts: Any, throw: bool) -> Trajectory:
+    results, ok = run_batch(job, problem, throw=throw)
+    return Trajectory(ts=ts, ok=ok, labels=Labels.of(problem.team.game), **results)

@@ -1,41 +1,39 @@
 """A model's differential equation."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import diffrax
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array
 
-from jaxmal.core.axes import over_batch, replace
-from jaxmal.core.checks import (
-    as_count,
-    as_numbers,
-    as_real,
-    enforce,
-    finite,
-    is_traced,
-    on_host,
-    positive,
-    real_dtype,
-    within,
-)
+from jaxmal.backend import Mode, run_batch
+from jaxmal.core.axes import replace
+from jaxmal.core.checks import as_count, as_numbers, enforce, finite, is_traced, on_host, positive, real_dtype, within
+from jaxmal.core.closures import Closure
+from jaxmal.core.dataflow import Dependence, dependence
+from jaxmal.core.derivatives import without_derivative
 from jaxmal.dynamics.piecewise import PiecewiseReplicator
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.policies import as_users_see
-from jaxmal.run.failures import deliver, spoil
-from jaxmal.run.flow import Solving, Tolerances
-from jaxmal.run.regimes import trimmed
-from jaxmal.run.saving import Problem, as_save, check_fits, trajectory
-from jaxmal.run.sliding import Sliding
-from jaxmal.run.smooth import Smooth
-from jaxmal.run.starts import Start, as_start, begin
-from jaxmal.run.switching import Switching
-from jaxmal.run.team import Team, overlay
-from jaxmal.run.trajectory import Snapshot, Trajectory
+from jaxmal.run.failures import Run, Status, then
+from jaxmal.run.ode.flow import Flow, Limits
+from jaxmal.run.ode.paths import follow
+from jaxmal.run.ode.sliding import Sliding, moves_off_a_tie
+from jaxmal.run.ode.smooth import Smooth
+from jaxmal.run.ode.switching import Switching
+from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
+from jaxmal.run.starts import Start, as_start, begin, end
+from jaxmal.run.team import Team, like, overlay
+from jaxmal.run.trajectory import Snapshot, Switches, Trajectory
 
-_DEFAULT_TOLERANCE = {np.dtype(np.float32): 1e-7, np.dtype(np.float64): 1e-10}
 _DEFAULT_SOLVER = diffrax.Tsit5()
+# These differentiate a solver's own steps, as ours does.
+_ADJOINTS = diffrax.RecursiveCheckpointAdjoint, diffrax.DirectAdjoint, diffrax.ForwardMode
 
 
 def solve(
@@ -44,51 +42,126 @@ def solve(
     start: Any,
     ts: Any,
     *,
-    rtol: Any = None,
-    atol: Any = None,
+    rtol: ArrayLike | None = None,
+    atol: ArrayLike | None = None,
     solver: diffrax.AbstractSolver[Any] | None = None,
     adjoint: diffrax.AbstractAdjoint | None = None,
     max_steps: int | None = None,
     save: Callable[[Snapshot], Any] | None = None,
     throw: bool = True,
+    dtype: DTypeLike = np.float64,
 ) -> Trajectory:
     """Integrate a model from `start`, which holds at `ts[0]`, and save it at each of `ts`.
 
     Args:
         dynamics: a model from `jaxmal.dynamics`, or a tuple with one per player.
         start: a policy or `QValues` per player, or an earlier run's `.final`.
-        rtol, atol: the error allowed in a step; by default 1e-10 in float64 and 1e-7 in float32.
+        rtol, atol: the error allowed in a step; by default 1e-10, or the resolution of `dtype` if that is coarser.
         solver: an adaptive diffrax solver, by default `Tsit5`. The ε-greedy mean field takes fixed steps instead.
-        adjoint: a diffrax adjoint for a smooth model, in place of the default reverse mode.
-            `jacfwd` needs `diffrax.ForwardMode()`.
+        adjoint: never needed. Derivatives in both modes are those of the solver's steps, so the diffrax adjoints that
+            mean the same are accepted, and the others are refused.
         max_steps: for each run; by default a million adaptive steps, or a billion fixed ones.
         save: a function of one run's `Snapshot`, whose results are kept, in `.saved`, instead of the policies.
         throw: if false, a failed run has NaN values and `ok` false instead of raising.
+        dtype: the precision in which to compute. float32 is faster, and loses small changes.
+
+    Returns:
+        A `Trajectory`, in JAX's current precision.
+
+    Example:
+        >>> path = jm.solve(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([0.9, 0.1], [0.9, 0.1]), [0, 50])
+        >>> print(path.policy[0][-1].round(3))
+        [1. 0.]
     """
-    team = Team.of_models(dynamics, game).for_solve()
-    kernel = _kernel(team, solver or _DEFAULT_SOLVER, adjoint, max_steps)
-    ts = _as_times(ts, backwards=isinstance(kernel, Smooth))
-    problem = Problem(team, as_start(team, start), ts, as_save(team, save), _tolerances(rtol, atol))
+    dtype = as_dtype(dtype)
+    team = Team.of_models(dynamics, game, dtype).for_solve()
+    job = _Solve(*_method(team, solver or _DEFAULT_SOLVER, adjoint), dtype=dtype)
+    ts = _as_times(ts, backwards=job.stepper is Smooth)
+    limits = _limits(
+        rtol, atol, (10**9 if job.stepper is Sliding else 10**6) if max_steps is None else max_steps, dtype
+    )
+    problem = Problem(team, as_start(team, start), ts, as_save(team, save, dtype), limits)
     check_fits(problem, len(ts))
-    result = trajectory(kernel, replace(problem, team=team.prepared()), ts, throw)
-    return result if result.switches is None else replace(result, switches=trimmed(result.switches))
+    result = trajectory(job, problem, ts, throw)
+    return result if result.switches is None else replace(result, switches=_trimmed(result.switches))
 
 
-def _kernel(team: Team, solver: Any, adjoint: Any, max_steps: int | None) -> Solving:
+def _method(team: Team, solver: Any, adjoint: Any) -> tuple[type, tuple[Any, ...]]:
     piecewise = [rule for rule in team.rules if isinstance(rule, PiecewiseReplicator)]
     greedy = any(rule.switches for rule in team.rules)
-    max_steps = min(as_count("max_steps", (10**9 if greedy else 10**6) if max_steps is None else max_steps), 2**31 - 2)
+    if adjoint is not None and not isinstance(adjoint, _ADJOINTS):
+        raise ValueError(
+            f"adjoint is {adjoint!r:.60}, but solve differentiates the solver's own steps, in a fixed amount of memory "
+            "and in both modes. Leave adjoint out."
+        )
     if greedy and piecewise:
         raise ValueError("dynamics mixes PiecewiseReplicator with an ε-greedy mean field, and no solver handles both.")
     if greedy:
-        return Sliding(max_steps)
+        return Sliding, ()
     if not isinstance(solver, diffrax.AbstractAdaptiveSolver):
         raise TypeError(
             f"solver is {solver!r:.60}, but needs to be a diffrax solver that estimates its error, like Tsit5()."
         )
-    if piecewise:
-        return Switching(max_steps, solver, min(rule.max_switches for rule in piecewise))
-    return Smooth(max_steps, solver, adjoint)
+    return (Switching, (solver, min(rule.max_switches for rule in piecewise))) if piecewise else (Smooth, (solver,))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Solve(Run):
+    stepper: type
+    options: tuple[Any, ...]
+
+    def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
+        problem = problem.prepared()
+        team, ts = problem.team, problem.clock
+        memories, status = begin(team, problem.start, ts[0])
+        direction = jnp.where(ts[-1] < ts[0], -1.0, 1.0) if self.stepper is Smooth else 1.0
+        ordered = jnp.isfinite(ts).all() & (direction * jnp.diff(ts) >= 0).all()
+        status = then(status, (ordered, Status.BAD_TIMES))
+        if mode != Mode.PLAIN:
+            team.at(ts[0]).refuse_unmarked_jumps(memories)
+            team = _without_moving_jumps(team)
+            status = then(status, (~moves_off_a_tie(team, memories), Status.NO_DERIVATIVE))
+        flow, y = Flow.of(team, memories, ts[0], direction, problem.options)
+        elapsed = direction * (ts - ts[0])
+
+        def observe(t: Array, y: Array) -> Any:
+            return problem.observe(flow.memories(y), flow.time(t))
+
+        stepper = self.stepper(flow, jax.lax.stop_gradient(elapsed[-1]), mode, *self.options)
+        saved, last, switches, status = follow(stepper, y, status, elapsed, observe)
+        return {**saved, "final": problem.final(end(team, flow.memories(last), ts[-1])), "switches": switches}, status
+
+
+def _without_moving_jumps(team: Team) -> Team:
+    """Refuses a derivative in a number that sets when a schedule jumps, since it would drop that time's motion."""
+    reason = (
+        "A schedule compares or rounds a value that is being differentiated, so the time of a jump may move, and the "
+        "derivative would leave that out. Use a schedule that is smooth in that value."
+    )
+
+    def guarded(node: Any) -> Any:
+        if not isinstance(node, Closure):
+            return node
+
+        def jumps(index: int) -> bool:
+            def of(value: Array) -> Array:
+                return node.traced([*node.captured[:index], value, *node.captured[index + 1 :]], 0.0)
+
+            return dependence(of, node.captured[index]) == Dependence.JUMPS
+
+        return replace(
+            node, captured=[without_derivative(x, reason) if jumps(i) else x for i, x in enumerate(node.captured)]
+        )
+
+    return team.with_rules(jax.tree.map(guarded, team.rules, is_leaf=lambda node: isinstance(node, Closure)))
+
+
+def _trimmed(switches: Switches) -> Switches:
+    """Without the padding that no run needs."""
+    if is_traced(switches):
+        return switches
+    kept = (slice(None),) * switches.count.ndim + (slice(np.max(np.asarray(switches.count))),)
+    return Switches(switches.count, *jax.device_put([np.asarray(array)[kept] for array in switches[1:]]))
 
 
 def _as_times(ts: Any, backwards: bool) -> Any:
@@ -108,38 +181,45 @@ def _as_times(ts: Any, backwards: bool) -> Any:
     return ts
 
 
-def _tolerances(rtol: Any, atol: Any) -> Tolerances:
-    given = {"rtol": rtol, "atol": atol}
-    for name, value in given.items():
-        value = _DEFAULT_TOLERANCE[real_dtype()] if value is None else value
-        given[name] = value if is_traced(value) else np.asarray(value, real_dtype())
-        if np.ndim(given[name]):
-            raise ValueError(f"{name} has shape {np.shape(value)}, but needs to be one number.")
-    enforce([within("rtol", given["rtol"], 0, 1), within("atol", given["atol"], 0, np.inf)])
-    enforce([positive("rtol + atol", given["rtol"] + given["atol"])])
-    return Tolerances(**given)
+def _limits(rtol: Any, atol: Any, max_steps: int, dtype: np.dtype) -> Limits:
+    def tolerance(name: str, value: Any, most: float) -> Any:
+        if value is None:
+            return np.asarray(max(1e-10, np.finfo(dtype).eps), real_dtype())
+        value = as_numbers(name, value)
+        if value.ndim:
+            raise ValueError(f"{name} has shape {value.shape}, but needs to be one number.")
+        enforce([within(name, value, 0, most)])
+        return value
+
+    rtol, atol = tolerance("rtol", rtol, 1), tolerance("atol", atol, np.inf)
+    enforce([positive("rtol + atol", rtol + atol)])
+    return Limits(rtol, atol, np.int32(min(as_count("max_steps", max_steps), 2**31 - 2)))
 
 
-def vector_field(dynamics: Any, game: Game, point: Any, *, t: Any = 0.0) -> Policy:
+def vector_field(dynamics: Any, game: Game, point: Any, *, t: ArrayLike = 0.0) -> Policy:
     """The time derivative of each player's policy, or of its Q-values if it keeps them.
 
-    `point` has the form of a start, with any leading axes. The time `t` matters only to schedules.
+    Args:
+        point: in the form of a start, with any leading axes.
+        t: the time, which matters only to schedules.
+
+    Returns:
+        An array per player, in the shape of its start.
+
+    Example:
+        >>> print(jm.vector_field(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([1, 0], [1, 0]))[0] == 0)
+        [ True  True]
     """
     team = Team.of_models(dynamics, game).for_solve()
-    point = as_start(team, point, "point")
-    return deliver(_vector_field(team.prepared(), point, as_real("t", t)))
+    return run_batch(_VectorField(), (team, as_start(team, point, "point"), as_numbers("t", t)), throw=True)[0]
 
 
-@jax.jit
-def _vector_field(team: Team, point: Start, time: Any) -> tuple[Policy, Any]:
-    def one(team: Team, point: Start, time: Any) -> tuple[Policy, Any]:
+@dataclasses.dataclass(frozen=True)
+class _VectorField(Run):
+    def __call__(self, inputs: tuple[Team, Start, Array], mode: Mode) -> tuple[Policy, Array]:
+        team, point, time = inputs[0].prepared(), *inputs[1:]
         memories, status = begin(team, point, time)
         now = team.at(time)
-        rates = jax.jvp(
-            lambda moving: now.observed(overlay(moving, memories)),
-            (now.moving(memories),),
-            (now.motion(memories, time),),
-        )[1]
-        return spoil(as_users_see(team.game, rates), status), status
-
-    return over_batch(one, team, point, time)
+        motion = now.motion(memories, time)
+        rates = jax.jvp(lambda moving: now.observed(overlay(moving, memories)), (like(motion, memories),), (motion,))[1]
+        return as_users_see(team.game, rates), status

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from jaxmal.core.arrays import normalise
@@ -67,7 +68,7 @@ def _requirements(team: Team, start: Start, name: str) -> Iterator[Requirement]:
 def first_step(start: Start) -> Any:
     """The step count at which all runs start."""
     if isinstance(start, Ranked) or start.step.size == 0:
-        return 0
+        return np.int32(0)
     steps = on_host(start.step).ravel()
     if not is_traced(steps) and (steps != steps[0]).any():
         raise ValueError("start holds runs with different step counts, but they need to share one time axis.")
@@ -78,17 +79,17 @@ def resumed(team: Team, start: Start, player: int, field: str, fresh: Any) -> An
     """A player's part of an earlier run's final state, if the same kind of rule left one, and otherwise `fresh`."""
     if not isinstance(start, State) or start.kinds[player] != team.kinds[player] or getattr(start, field) is None:
         return fresh
-    kept = getattr(start, field)[player]
+    kept = getattr(start.unrounded(), field)[player]
     same = flatten(kept)[1] == flatten(fresh)[1]
     return jax.tree.map(lambda old, new: old.astype(new.dtype), kept, fresh) if same else fresh
 
 
 def begin(team: Team, start: Any, time: Any) -> tuple[Memories, Int[Array, ""]]:
     """One run's memories, and whether its inputs are valid."""
-    now, memories = team.at(time), []
-    for player, (rule, array) in enumerate(zip(now.rules, with_state_axis(team.game, plain(team, start)), strict=True)):
-        fresh = jax.vmap(rule.init)(array if rule.keeps_q else normalise(array))
-        memories.append(resumed(team, start, player, "memory", fresh))
+    now = team.at(time)
+    pairs = zip(now.rules, with_state_axis(team.game, plain(team, start)), strict=True)
+    fresh = now.init([array if rule.keeps_q else normalise(array) for rule, array in pairs])
+    memories = [resumed(team, start, player, "memory", each) for player, each in enumerate(fresh)]
     status = first_failure(
         (satisfied(team.game.requirements()), Status.BAD_GAME),
         (satisfied(now.requirements()), Status.BAD_RULE),
@@ -97,10 +98,8 @@ def begin(team: Team, start: Any, time: Any) -> tuple[Memories, Int[Array, ""]]:
     return tuple(memories), status
 
 
-def end(
-    team: Team, memories: Memories, time: Any, residual: Any = None, location: Any = None, earned: Any = None
-) -> State:
+def end(team: Team, memories: Memories, time: Any, location: Any = None, earned: Any = None) -> State:
     now = team.at(time)
     policy, q = as_users_see(team.game, (now.policy(memories), now.q(memories)))
     step = time if jnp.issubdtype(time.dtype, jnp.integer) else jnp.clip(jnp.round(time), 0, 2**31 - 256)
-    return State(policy, q, step.astype(jnp.int32), memories, residual, location, earned, team.kinds)
+    return State(policy, q, step.astype(jnp.int32), memories, location, earned, None, team.kinds)

@@ -1,171 +1,102 @@
 """The loop that `iterate` and `simulate` share: whole steps, with a save after every so many."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
-from jaxmal.core.arrays import compensated_add
-from jaxmal.core.axes import flatten
-from jaxmal.core.checks import as_count, is_traced, real_dtype
+from jaxmal.backend import Mode, before
+from jaxmal.core.axes import flatten, record
+from jaxmal.core.checks import as_count, is_traced
+from jaxmal.core.loops import Loop
 from jaxmal.learners.rule import Assign, Memory, is_change
-from jaxmal.run.block import Block, Kernel, runs_first
-from jaxmal.run.chunks import on_cpu
-from jaxmal.run.lanes.packing import pack
+from jaxmal.run.failures import earliest
 from jaxmal.run.saving import Problem
-from jaxmal.run.starts import Start, end, first_step, resumed
-from jaxmal.run.team import Memories
-from jaxmal.run.trajectory import State
+from jaxmal.run.starts import Start, first_step
 
 MAX_STEP = 2**31 - 1
-_LONGEST_STORED = 32
 
 
-def apply_change(memory: Memory, residual: Memory, change: Memory) -> tuple[Memory, Memory]:
-    """Add a change to a memory. A `residual` that is not None keeps what rounding leaves out."""
-    changes, structure = flatten(change, is_leaf=is_change)
-    olds = structure.flatten_up_to(memory)
-    residuals = [None] * len(olds) if residual is None else structure.flatten_up_to(residual)
-
-    def one(change: Any, old: Any, residual: Any) -> tuple[Any, Any]:
+def apply_change(memory: Memory, change: Memory) -> Memory:
+    def one(change: Any, old: Any) -> Any:
         if change is None:
-            return old, residual
+            return old
         if isinstance(change, Assign):
-            return jnp.broadcast_to(change.value, old.shape).astype(old.dtype), residual
+            return jnp.broadcast_to(change.value, old.shape).astype(old.dtype)
         if np.broadcast_shapes(jnp.shape(change), old.shape) != old.shape:
             raise ValueError(f"A rule returned a change of shape {change.shape} for a memory of shape {old.shape}.")
-        if residual is None or old.dtype.kind != "f":
-            return (old + change).astype(old.dtype), residual
-        return compensated_add(old, residual, change)
+        return (old + change).astype(old.dtype)
 
-    news, residuals = zip(*map(one, changes, olds, residuals), strict=True)
-    return structure.unflatten(news), None if residual is None else structure.unflatten(residuals)
+    changes, structure = flatten(change, is_leaf=is_change)
+    return structure.unflatten(map(one, changes, structure.flatten_up_to(memory)))
 
 
-def _rounding_matters(steps: int) -> bool:
-    return bool(steps * np.finfo(real_dtype()).eps > 1e-3)
+class Steps(NamedTuple):
+    """A stepping run's clock. Only the number of saves is compiled in, so a longer run needs no new code."""
 
+    first: Any
+    count: Any
+    save_every: Any
 
-def _no_residuals(memories: Memories) -> Memories:
-    return jax.tree.map(lambda leaf: jnp.zeros_like(leaf) if leaf.dtype.kind == "f" else None, memories)
-
-
-@dataclasses.dataclass(frozen=True)
-class Stepping(Kernel):
-    steps: int
-    save_every: int
-    compensated: bool
-
-    @staticmethod
-    def checked(steps: Any, save_every: Any, start: Start) -> tuple[int, int, bool]:
+    @classmethod
+    def of(cls, start: Start, steps: Any, save_every: Any) -> "Steps":
         steps, save_every, first = as_count("steps", steps, 0), as_count("save_every", save_every), first_step(start)
         if steps + (0 if is_traced(first) else int(first)) > MAX_STEP:
             raise ValueError(f"steps is {steps:,}, but a run can count only {MAX_STEP:,} steps in all.")
-        # Compensated sums cost time, so they are used where rounding could add up to a part in a thousand. A continued
-        # run may be one of any number of short ones.
-        return steps, min(save_every, max(steps, 1)), _rounding_matters(MAX_STEP if isinstance(start, State) else steps)
+        return cls(first, np.int32(steps), np.int32(min(save_every, max(steps, 1))))
 
     @property
     def saves(self) -> int:
-        return 1 + math.ceil(self.steps / self.save_every)
+        return 1 + math.ceil(self.count / self.save_every)
 
-    def offsets(self) -> Int[np.ndarray, " saves"]:
-        return np.minimum(np.arange(self.saves, dtype=np.int64) * self.save_every, self.steps).astype(np.int32)
-
-    def spans(self) -> Int[Array, "saves 2"]:
-        """The steps before each save. The first span is empty, and saves the start."""
-        ends = jnp.minimum(jnp.arange(self.saves, dtype=jnp.uint32) * self.save_every, self.steps).astype(jnp.int32)
-        return jnp.stack([jnp.pad(ends[:-1], (1, 0)), ends], -1)
-
-    def residuals(self, problem: Problem, memories: Memories) -> Memories:
-        """What rounding has left out of the memories before the first step."""
-        if not self.compensated:
-            return (None,) * len(memories)
-        zeros = enumerate(_no_residuals(memories))
-        return tuple(resumed(problem.team, problem.start, player, "residual", fresh) for player, fresh in zeros)
-
-    def final(self, problem: Problem, memories: Memories, residuals: Memories, *more: Any) -> State:
-        """Its structure is the same whether or not the sums were compensated, so that a loop can carry it."""
-        kept = residuals if self.compensated else _no_residuals(memories) if _rounding_matters(MAX_STEP) else None
-        return end(problem.team, memories, problem.clock + self.steps, kept, *more)
-
-    def march(
-        self, block: Block, carry: Any, advance: Callable[..., Any], observe: Callable[..., Any]
-    ) -> tuple[Any, Any]:
-        """The last carry and the observations. `observe(problem, carry, step)` also returns the carry to go on with."""
-
-        if block.differentiated:
-            return self._march_reversibly(block, carry, advance, observe)
-
-        @jax.jit
-        def one_step(step: Array, carry: Any) -> Any:
-            return block.each(
-                lambda problem, carry: pack(advance(problem, carry, problem.clock + step)), carry, hot=True
-            )
-
-        def until_save(carry: Any, span: Array) -> tuple[Any, Any]:
-            def save(problem: Problem, carry: Any) -> tuple[Any, Any]:
-                carry, saved = observe(problem, carry, problem.clock + span[1])
-                return pack(carry), saved
-
-            return block.each(save, _repeat(one_step, span, {self.save_every, self.steps % self.save_every}, carry))
-
-        carry, series = jax.lax.scan(until_save, block.each(lambda _, carry: pack(carry), carry), self.spans())
-        return carry, runs_first(series)
-
-    def _march_reversibly(
-        self, block: Block, carry: Any, advance: Callable[..., Any], observe: Callable[..., Any]
-    ) -> tuple[Any, Any]:
-        """Scans of fixed length, nested so that reverse mode stores only √steps states between two saves."""
-        stretches = math.isqrt(self.save_every) if self.save_every > _LONGEST_STORED else 1
-        length = math.ceil(self.save_every / stretches)
-
-        def until_save(carry: Any, span: Array) -> tuple[Any, Any]:
-            def one(carry: Any, step: Array) -> tuple[Any, None]:
-                def moved(problem: Problem, old: Any) -> Any:
-                    new = advance(problem, old, problem.clock + jnp.minimum(step, span[1] - 1))
-                    return jax.tree.map(functools.partial(jnp.where, step < span[1]), new, old)
-
-                return block.each(moved, carry, hot=True), None
-
-            stretch = jax.checkpoint(lambda carry, steps: jax.lax.scan(one, carry, steps))
-            steps = span[0] + jnp.arange(stretches * length, dtype=jnp.int32).reshape(stretches, length)
-            carry = jax.lax.scan(stretch, carry, steps)[0]
-            return carry, carry
-
-        last, later = jax.lax.scan(until_save, carry, self.spans()[1:])
-        carries = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), carry, later)
-
-        def save(pair: Any) -> Any:
-            return block.each(lambda problem, carry: observe(problem, carry, problem.clock + pair[1])[1], pair[0])
-
-        return last, runs_first(jax.lax.map(save, (carries, self.spans()[:, 1])))
+    @property
+    def ts(self) -> Int[Any, " saves"]:
+        return self.first + np.minimum(np.arange(self.saves, dtype=np.int64) * self.save_every, self.count).astype(
+            np.int32
+        )
 
 
-def _repeat(step: Callable[[Array, Any], Any], span: Array, lengths: set[int], carry: Any) -> Any:
-    """Several steps a trip, over a span whose length is one of `lengths`.
+class _Progress(NamedTuple):
+    position: Int[Array, ""]  # The steps taken in this run.
+    state: Any
 
-    On a CPU two steps swap buffers where one would copy them. A GPU launches kernels and reads the loop's condition
-    on every trip.
+
+@record
+@dataclasses.dataclass(frozen=True)
+class _UntilSave(Loop):
+    problem: Problem
+    until: Int[Array, ""]
+    advance: Callable[..., Any] = dataclasses.field(metadata={"static": True})
+
+    def going(self, now: _Progress) -> Bool[Array, ""]:
+        return before(now.position, self.problem.clock.count) & (now.position < self.until)
+
+    def step(self, now: _Progress, after: Any = None) -> tuple[_Progress, None]:
+        state = self.advance(self.problem, now.state, self.problem.clock.first + now.position)
+        return _Progress(now.position + 1, state), None
+
+
+def take_steps(
+    problem: Problem, saves: int, state: Any, advance: Callable[..., Any], observe: Callable[..., Any], mode: Mode
+) -> tuple[Any, Any, Int[Array, ""]]:
+    """The last state, the observations and their status.
+
+    `advance(problem, state, step)` gives the next state, and `observe(problem, state, step)` the state to go on with,
+    what to keep, and a status.
     """
-    together = min(2 if on_cpu() else 16, max(lengths))
-    begin, end = span
-    trips = (end - begin) // together
+    clock: Steps = problem.clock
 
-    def several(trip: Array, carry: Any) -> Any:
-        for offset in range(together):
-            carry = step(begin + trip * together + offset, carry)
-        return carry
+    def until_save(carry: tuple[_Progress, Array], index: Array) -> tuple[Any, Any]:
+        until = jnp.minimum(index * clock.save_every.astype(np.uint32), clock.count.astype(np.uint32)).astype(np.int32)
+        now, _ = _UntilSave(problem, until, advance).run(carry[0], reversible=mode == Mode.REVERSE)
+        state, kept, status = observe(problem, now.state, clock.first + until)
+        return (now._replace(state=state), earliest(carry[1], status)), kept
 
-    carry = jax.lax.fori_loop(jnp.int32(0), trips, several, carry)
-    return (
-        jax.lax.fori_loop(begin + trips * together, end, step, carry)
-        if any(length % together for length in lengths)
-        else carry
-    )
+    zero = jnp.int32(0)
+    (last, status), kept = jax.lax.scan(until_save, (_Progress(zero, state), zero), jnp.arange(saves, dtype=np.uint32))
+    return last.state, kept, status

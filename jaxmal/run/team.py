@@ -1,13 +1,15 @@
 """All players' rules in one game: their joint memory, policy and motion."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool
 
 from jaxmal.core.axes import record, replace
 from jaxmal.core.checks import Requirement, enforce
@@ -20,6 +22,7 @@ from jaxmal.games.policies import check_game, one_per_player
 from jaxmal.learners.base import Fixed, Learner
 from jaxmal.learners.rule import Memory, Rule
 from jaxmal.run.trajectory import QTables
+from jaxmal.run.user_code import Code, code_of, with_present_schedules
 
 Memories = tuple[Memory, ...]
 
@@ -45,18 +48,19 @@ class Team:
 
     rules: tuple[Any, ...]
     game: Game
+    code: Code | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of_learners(cls, learner: Any, game: Any) -> Self:
+    def of_learners(cls, learner: Any, game: Any, dtype: DTypeLike = np.float64) -> Self:
         rules = _per_player("learner", learner, check_game(game))
         for rule in rules:
             if not isinstance(rule, Learner):
                 advice = "; run a deterministic model with solve or iterate" * isinstance(rule, Model)
                 raise TypeError(f"learner needs to be a rule from jaxmal.learners, but is {_described(rule)}{advice}.")
-        return cls(rules, game)._checked()
+        return cls(rules, game)._checked(np.dtype(dtype))
 
     @classmethod
-    def of_models(cls, dynamics: Any, game: Any) -> Self:
+    def of_models(cls, dynamics: Any, game: Any, dtype: DTypeLike = np.float64) -> Self:
         rules = _per_player("dynamics", dynamics, check_game(game))
         rules = tuple(MeanField(rule) if isinstance(rule, Fixed) else rule for rule in rules)
         for rule in rules:
@@ -65,13 +69,14 @@ class Team:
                 raise TypeError(
                     f"dynamics needs to be a model from jaxmal.dynamics, but is {_described(rule)}{advice}."
                 )
-        return cls(rules, game)._checked()
+        return cls(rules, game)._checked(np.dtype(dtype))
 
-    def _checked(self) -> Self:
+    def _checked(self, dtype: np.dtype) -> Self:
         for player, rule in enumerate(self.rules):
             enforce(rule.game_requirements(self.game, player))
             self.learns(player)
-        return self
+        team = self.with_rules(with_present_schedules(rule, dtype) for rule in self.rules)
+        return replace(team, code=code_of(team, dtype))
 
     def with_rules(self, rules: Any) -> Self:
         return replace(self, rules=tuple(rules))
@@ -84,7 +89,10 @@ class Team:
         """With centred payoffs where that is harmless, and what the models compute once per game."""
         arrays = zip(self.rules, self.game.centred().reward_arrays, self.game.reward_arrays, strict=True)
         game = self.game.with_rewards([centred if rule.shift_invariant else given for rule, centred, given in arrays])
-        return type(self)(tuple(rule.prepare(game) for rule in self.rules), game)
+        rules: list[Model] = []
+        for rule in self.rules:
+            rules.append(rule.prepare(game, rules))
+        return replace(self, rules=tuple(rules), game=game)
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -94,8 +102,13 @@ class Team:
         )
 
     @property
-    def scheduled(self) -> bool:
-        return any(map(callable, jax.tree.leaves(self.rules, is_leaf=callable)))
+    def schedules(self) -> list[Any]:
+        return list(filter(callable, jax.tree.leaves(self.rules, is_leaf=callable)))
+
+    @property
+    def reads_time(self) -> bool:
+        """Whether a rule does so other than through a schedule."""
+        return self.code is not None and self.code.reads_time
 
     def learns(self, player: int) -> Bool[np.ndarray, " states"]:
         parts = list(self.rules[player].parts())
@@ -111,6 +124,14 @@ class Team:
 
     def at(self, time: Any) -> Self:
         return self.with_rules(rule.at(time).bind(self.game, player) for player, rule in enumerate(self.rules))
+
+    def init(self, arrays: Sequence[Array]) -> Memories:
+        """From each player's policy or Q-values."""
+        memories = tuple(jax.vmap(rule.init)(array) for rule, array in zip(self.rules, arrays, strict=True))
+        if all(map(eqx.is_inexact_array, jax.tree.leaves(memories))) or not isinstance(self.rules[0], Model):
+            return memories
+        # The mean of a counter is no whole number.
+        return overlay(jax.tree.map(lambda part: part.astype(float), self.moving(memories)), memories)
 
     def policy(self, memories: Memories) -> Policy:
         pairs = enumerate(zip(self.rules, memories, strict=True))
@@ -157,6 +178,12 @@ class Team:
                     f"{self.kinds[player]} compares or rounds values, so its motion may jump, and a derivative through "
                     "a jump would be wrong. If its motion is continuous, set `continuous = True` in its class."
                 )
+
+
+@jax.jit
+def motion_at(team: Team, memories: Memories, time: Array) -> Memories:
+    """Under `jit`, so that the many places that ask for it share one trace."""
+    return team.at(time).motion(memories, time)
 
 
 def _per_player(name: str, rules: Any, game: Game) -> tuple[Any, ...]:

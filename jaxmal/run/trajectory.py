@@ -3,11 +3,14 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmal.core.axes import Module, own_axes
+from jaxmal.core.axes import Module, own_axes, replace
 from jaxmal.core.checks import as_real, is_traced
+from jaxmal.core.derivatives import variation
 from jaxmal.games.base import Game, Names, Policy
 
 if TYPE_CHECKING:
@@ -44,12 +47,35 @@ class State(Module):
     q: QTables | None = eqx.field(metadata=own_axes(_beyond_batch))
     step: Int[Array, "..."]
     memory: tuple[Any, ...] = eqx.field(metadata=own_axes(_beyond_batch), repr=False)
-    # After steps in float32: what rounding has left out of the memories.
-    residual: tuple[Any, ...] | None = eqx.field(metadata=own_axes(_beyond_batch), repr=False)
     # After `simulate`: the game's state, and each player's rewards so far if it needs them.
     location: Int[Array, "..."] | None = eqx.field(metadata=own_axes(0), repr=False)
     earned: tuple[Any, ...] | None = eqx.field(metadata=own_axes(_beyond_batch), repr=False)
+    # If JAX's precision is float32: the bits of the float64 memories and rewards, as high and low words.
+    bits: tuple[Any, Any] | None = eqx.field(metadata=own_axes(_beyond_batch), repr=False)
     kinds: tuple[str, ...] = eqx.field(static=True, repr=False)
+
+    def with_bits(self) -> "State":
+        """Ready to be rounded to float32 without loss."""
+        exact = jax.tree.map(lambda x: x.view(np.uint64) if x.dtype == np.float64 else None, (self.memory, self.earned))
+        return replace(
+            self, bits=tuple(jax.tree.map(lambda x, s=s: (x >> s).astype(np.uint32), exact) for s in (32, 0))
+        )
+
+    def unrounded(self) -> "State":
+        """With the float64 numbers, except where a user has changed their rounded values since."""
+
+        def one(high: Any, low: Any, rounded: Any) -> Any:
+            if high is None or rounded.dtype != np.float64:
+                return rounded
+            exact = ((high.astype(np.uint64) << 32) | low).view(np.float64)
+            # The derivative goes through the rounded value.
+            restored = exact + jnp.where(jnp.isfinite(rounded), variation(rounded), 0)
+            return jnp.where(exact.astype(np.float32) == rounded, restored, rounded)
+
+        if self.bits is None:
+            return self
+        memory, earned = jax.tree.map(one, *self.bits, (self.memory, self.earned), is_leaf=lambda node: node is None)
+        return replace(self, memory=memory, earned=earned)
 
 
 class Switches(NamedTuple):

@@ -110,7 +110,7 @@ def _sampled(learner: Any, game: Game, starts: Any, horizon: float | None, key: 
     team = Team.of_learners(learner, game)
     if horizon is None:
         rates = [rule.learning_rate for rule in team.at(0).rules if getattr(rule, "learning_rate", np.zeros(())).all()]
-        if not rates or team.scheduled:
+        if not rates or team.schedules:
             raise ValueError(
                 "horizon is missing, and these learners have no constant learning rate from which to choose one."
             )

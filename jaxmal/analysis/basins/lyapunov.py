@@ -15,7 +15,7 @@ from jaxmal.core.axes import over_batch
 from jaxmal.core.checks import enforce, positive, within
 from jaxmal.dynamics import PiecewiseReplicator, Projection
 from jaxmal.games.base import Game
-from jaxmal.run.failures import Status, deliver, then
+from jaxmal.run.failures import Status, checked, then
 from jaxmal.run.starts import Start, as_start, begin
 from jaxmal.run.team import Team
 
@@ -48,7 +48,7 @@ def lyapunov_exponents(
     enforce([positive("horizon", horizon), within("transient", transient, 0, 0.99)])
     # A generic frame has a share of every mode.
     basis = basis @ np.linalg.qr(np.random.default_rng(0).normal(size=(basis.shape[1],) * 2))[0]
-    return np.asarray(deliver(_exponents(team, start, basis, horizon * np.array([transient, 1.0]))))
+    return np.asarray(checked(*_exponents(team, start, basis, horizon * np.array([transient, 1.0]))))
 
 
 @program

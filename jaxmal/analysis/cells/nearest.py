@@ -15,7 +15,7 @@ from jaxmal.core.checks import satisfied
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.policies import as_policy, policy_requirements
 from jaxmal.games.replies import tie_tolerance
-from jaxmal.run.failures import Status, deliver, first_failure, spoil
+from jaxmal.run.failures import Status, checked, first_failure
 
 # The search starts from the nearest point of another cell in each of several samples, and along the steepest gains.
 _SAMPLES, _SAMPLE_SIZE, _STEEPEST = 6, 512, 6
@@ -35,7 +35,7 @@ def nearest_boundary(game: Game, state: int | str, policy: Any) -> NearestBounda
     """The nearest policy at which the state's pure equilibria change. It works under `jit`, `vmap` and `grad`."""
     policy = as_policy(game, policy)
     space = CellSpace.of(game, state)
-    return deliver(_delivered(space, policy, _searches(space, policy)))
+    return checked(*_delivered(space, policy, _searches(space, policy)))
 
 
 class _Solution(NamedTuple):
@@ -187,8 +187,6 @@ def _delivered(space: CellSpace, policy: Ranked, solution: _Solution) -> tuple[N
             (plausible, Status.NO_BOUNDARY),
         )
         distance = jnp.where(found, jnp.linalg.norm(jnp.where(found, x - origin, 1)), jnp.inf)
-        return spoil(
-            NearestBoundary(unravel(jnp.where(found, jnp.where(x < 0, 0, x), jnp.nan)), distance), status
-        ), status
+        return NearestBoundary(unravel(jnp.where(found, jnp.where(x < 0, 0, x), jnp.nan)), distance), status
 
     return over_batch(one, space, policy, solution)

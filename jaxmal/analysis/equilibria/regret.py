@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxmal.analysis.programs import in_batches, program, sweepable
+from jaxmal.analysis.programs import in_batches, program
 from jaxmal.analysis.rows import Rows
 from jaxmal.core.arrays import best_value, einsum
 from jaxmal.games.base import Game, Policy
@@ -111,7 +111,6 @@ def _per_step(game: Game, chains: Array, rewards: Float[Array, "players states k
     return jax.vmap(one)(chains, rewards, None if discounts[0] is None else jnp.array(discounts))
 
 
-@sweepable
 def _best_replies(game: Game, policy: Policy) -> Int[Array, "players states"]:
     """Policy iteration. Without a discount it ranks actions by gain and then by bias, as reducible chains need."""
     play, players, rows = Play(game, policy), range(game.num_players), jnp.arange(game.num_states)

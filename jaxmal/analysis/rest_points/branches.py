@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array
 
 from jaxmal.analysis.coordinates import Chart
@@ -31,16 +30,9 @@ _MOST_POINTS = 50_000
 _VANISHING = 1e-9
 
 
-class Family(NamedTuple):
-    """The models as a function of the parameter, in a form that is equal for equal functions."""
-
-    traced: Traced
-    structure: Any
-
-
 @functools.partial(program, static_argnums=0)
 def advance_along(
-    family: Family,
+    family: Traced,
     constants: Any,
     bounds: Array,
     anchor: Memories,
@@ -52,8 +44,7 @@ def advance_along(
     """A point is the coordinates, with logarithms compressed by asinh, then the parameter's share of the way."""
 
     def chart_at(share: Array | float) -> Chart:
-        leaves = jaxpr_as_fun(ClosedJaxpr(family.traced.jaxpr, constants))(bounds[0] + share * (bounds[1] - bounds[0]))
-        return Chart(family.structure.unflatten(leaves), anchor)
+        return Chart(family(constants, bounds[0] + share * (bounds[1] - bounds[0])), anchor)
 
     def located(point: Array) -> tuple[Chart, Array]:
         chart = chart_at(point[-1])

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxmal.analysis.coordinates import Chart, autonomous
 from jaxmal.analysis.precision import in_float64, widened
 from jaxmal.analysis.programs import program
-from jaxmal.analysis.rest_points.branches import BranchPoint, Family, Tracker, advance_along
+from jaxmal.analysis.rest_points.branches import BranchPoint, Tracker, advance_along
 from jaxmal.analysis.rest_points.search import search
 from jaxmal.analysis.rest_points.stability import classify, eigenvalues, stacked
 from jaxmal.analysis.rows import take
@@ -81,9 +81,8 @@ def continuation(
         dynamics, game = widened(tuple(problem(parameter)))
         return autonomous(dynamics, game, "continuation").prepared()
 
-    traced, shapes = jax.make_jaxpr(team_at, return_shape=True)(ends[0])
-    family = Family(Traced.of(traced.jaxpr), jax.tree.structure(shapes))
-    advance = functools.partial(advance_along, family, *jax.device_put((list(traced.consts), ends)))
+    family, constants = Traced.of(team_at, ends[0], lifts=lambda _: True)
+    advance = functools.partial(advance_along, family, *jax.device_put((constants, ends)))
     teams = {share: team_at(jnp.asarray(ends[0] + share * (ends[1] - ends[0]))) for share in (0.0, 1.0, 0.4817)}
     tracker = Tracker(advance, functools.partial(_widened, teams[0.0]))
     for share, team in teams.items():

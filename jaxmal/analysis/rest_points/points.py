@@ -21,7 +21,7 @@ from jaxmal.analysis.tables import counted, policy_columns, table
 from jaxmal.core.axes import Ranked, over_batch
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see
-from jaxmal.run.failures import Status, deliver, spoil, then
+from jaxmal.run.failures import Status, checked, then
 from jaxmal.run.starts import Start, as_start, begin
 from jaxmal.run.team import Team
 from jaxmal.run.trajectory import Labels, QValues
@@ -64,7 +64,7 @@ def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True
     """
     team = autonomous(dynamics, game, "find_rest_point", batched=True)
     team, start = team.prepared(), as_start(team, guess, "guess")
-    arrays = deliver(_delivered(team, start, *_find(team, start)), throw)
+    arrays = checked(*_delivered(team, start, *_find(team, start)), throw)
     return tuple(QValues(array) if rule.keeps_q else array for rule, array in zip(team.rules, arrays, strict=True))
 
 
@@ -92,12 +92,12 @@ def _find(team: Team, guess: Start) -> tuple[Ranked, Array, Array]:
 
 @jax.jit
 def _delivered(team: Team, guess: Start, root: Ranked, pace: Array, status: Array) -> tuple[Any, Array]:
-    def one(team: Team, guess: Start, root: Ranked, pace: Array, status: Array) -> Any:
+    def one(team: Team, guess: Start, root: Ranked, pace: Array) -> Any:
         chart = Chart(team, begin(team, guess, 0.0)[0])
         y = chart.units * implicit(lambda u: chart.imbalance(u * chart.units, pace), root.value)
-        return spoil(as_users_see(team.game, chart.team.observed(chart.memories(y))), status)
+        return as_users_see(team.game, chart.team.observed(chart.memories(y)))
 
-    return over_batch(one, team, guess, root, pace, status), status
+    return over_batch(one, team, guess, root, pace), status
 
 
 @in_float64

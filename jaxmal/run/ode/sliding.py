@@ -1,0 +1,125 @@
+"""Mean fields whose policy jumps when Q-values cross.
+
+Their paths can slide along a tie, where an adaptive solver stalls or lands on the wrong attractor. The solution is
+defined as the small-step limit of the difference equation, so it is computed with small fixed steps.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Int
+
+from jaxmal.backend import Mode
+from jaxmal.core.arrays import best_value
+from jaxmal.core.axes import record
+from jaxmal.core.derivatives import is_differentiated, variation
+from jaxmal.core.tables import where
+from jaxmal.dynamics.mean_field import MeanField
+from jaxmal.run.failures import Status, then
+from jaxmal.run.ode.flow import Point
+from jaxmal.run.ode.paths import Stepper, Walk
+from jaxmal.run.team import Memories, Team
+
+# Crossing two different ties within this many steps counts as meeting both at once.
+_APART = 100
+
+
+class _Crossing(NamedTuple):
+    """The last tie that a differentiated run crossed."""
+
+    tie: Int[Array, ""]
+    step: Int[Array, ""]
+
+
+@record
+@dataclasses.dataclass(frozen=True)
+class Sliding(Stepper):
+    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[Walk, Any]:
+        crossing = None if self.mode == Mode.PLAIN else _Crossing(jnp.int32(-1), jnp.int32(-_APART))
+        return Walk(jnp.zeros(()), y, jnp.int32(0), status, crossing), None
+
+    def attempt(self, walk: Walk, until: Array, after: Walk | None) -> tuple[Walk, Any, Any]:
+        t = jax.lax.stop_gradient(walk.position)
+        slope = self.flow.field(t, walk.y)
+        end = jax.lax.stop_gradient(jnp.minimum(self._end(t, slope), until) if after is None else after.position)
+        change = (end - t) * slope
+        moved = walk._replace(position=end, y=walk.y + change, status=then(walk.status, (end > t, Status.NOT_FINITE)))
+        if self.mode != Mode.PLAIN:
+            moved = self._across_ties(walk, moved, slope, self.mode == Mode.FORWARD or after is not None)
+        return moved, (walk.y, change), None
+
+    def interpolate(self, dense: Any, fraction: Array) -> Point:
+        return dense[0] + fraction * dense[1]
+
+    def _end(self, t: Array, slope: Point) -> Array:
+        """Of a step in which no player goes further than the resolution, in its own natural time."""
+        team, time = self.flow.team, self.flow.time(t)
+        rules = team.at(time).rules
+        fields = [rule for rule in rules if isinstance(rule, MeanField) and rule.switches]
+        speeds = [
+            rule.learner.learning_rate
+            if rule.keeps_q and hasattr(getattr(rule, "learner", None), "learning_rate")
+            else abs(ravel_pytree(rates)[0]).max(initial=0)
+            for rule, rates in zip(rules, self.flow.unravel(slope), strict=True)
+        ]
+        step = jnp.array([field.resolution for field in fields] or [1e-4]).min() / jnp.stack(speeds).max()
+        if team.schedules or team.reads_time:
+            # A schedule can change from one learning step to the next.
+            step = jnp.minimum(step, jnp.floor(time + 1e-6 + 8 * jnp.finfo(t.dtype).eps * abs(time)) + 1 - time)
+        return t + step
+
+    def _tables(self, y: Point) -> list[tuple[Array, Array]]:
+        return greedy_tables(self.flow.team, self.flow.memories(y))
+
+    def _across_ties(self, old: Walk, new: Walk, slope: Point, differentiates: bool) -> Walk:
+        """With the derivative that comes from the motion of a crossing's time, if the step crossed a tie."""
+        was, now = ([jnp.where(legal, q, -jnp.inf).argmax(-1) for q, legal in self._tables(w.y)] for w in (old, new))
+
+        def leads(y: Point) -> Array:
+            """By how much each new leader is ahead of the old one."""
+            picks = (
+                jax.nn.one_hot(b, q.shape[-1]) - jax.nn.one_hot(a, q.shape[-1])
+                for (q, _), a, b in zip(self._tables(y), was, now, strict=True)
+            )
+            return jnp.concatenate([(pick * q).sum(-1) for pick, (q, _) in zip(picks, self._tables(y), strict=True)])
+
+        before = leads(old.y)
+        crossed = (before < 0) | ((before == 0) & (leads(new.y) > 0) & (old.attempts > 0))
+        which = crossed.argmax()
+
+        def jump(y: Point) -> Point:
+            following = self.flow.field(old.position, y)
+            rates = [jax.jvp(leads, (y,), (each,))[1][which] for each in (slope, following)]
+            # A path that is pushed back slides, and its perturbation is then projected onto the tie.
+            rate = rates[0] - jnp.minimum(rates[1], 0)
+            return jnp.where(crossed.any(), (following - slope) / rate, 0)
+
+        y = new.y
+        if differentiates:
+            frozen = jax.lax.stop_gradient
+            y += frozen(jax.lax.cond(crossed.any(), jump, jnp.zeros_like, frozen(y))) * variation(leads(y)[which])
+        a, b, width = jnp.concatenate(was)[which], jnp.concatenate(now)[which], max(self.flow.team.game.num_actions)
+        tie = ((which * width + jnp.minimum(a, b)) * width + jnp.maximum(a, b)).astype(jnp.int32)
+        clash = (crossed.sum() > 1) | (crossed.any() & (tie != old.own.tie) & (old.attempts - old.own.step < _APART))
+        last = where(crossed.any(), _Crossing(tie, old.attempts), old.own)
+        return new._replace(y=y, status=then(new.status, (~clash, Status.NO_DERIVATIVE)), own=last)
+
+
+def greedy_tables(team: Team, memories: Memories) -> list[tuple[Array, Array]]:
+    """The Q-values and legal actions of the players whose policy jumps."""
+    tables = team.q(memories) or ()
+    return [(q, team.game.legal_actions(k)) for k, q in enumerate(tables) if q is not None and team.rules[k].switches]
+
+
+def moves_off_a_tie(team: Team, memories: Memories) -> Array:
+    """Whether Q-values that start tied are being differentiated."""
+    return jnp.array(
+        [
+            is_differentiated(q) & ((legal & (q == best_value(q, legal)[:, None])).sum(-1) > 1).any()
+            for q, legal in greedy_tables(team, memories)
+        ],
+        bool,
+    ).any()

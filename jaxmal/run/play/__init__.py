@@ -1,0 +1,1 @@
+"""One run of sampled or observed play."""

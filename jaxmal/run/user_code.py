@@ -1,0 +1,89 @@
+"""What users' rules compute at this moment, so that compiled code is reused exactly when it is still right."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmal.core.axes import batch_shapes, flatten
+from jaxmal.core.checks import OUTSIDE_SWEEP, is_traced
+from jaxmal.core.closures import Closure
+from jaxmal.core.fingerprints import Traced
+from jaxmal.learners.rule import Rule
+
+if TYPE_CHECKING:
+    from jaxmal.run.team import Team
+
+_FLAGS = ["keeps_q", "switches", "continuous", "tracks_small_values", "multiplicative", "shift_invariant"]
+# Tracing these takes a whole model's time, so it is done only for a class that has its own.
+_COSTLY = ["motion", "payoffs", "payoff_tables", "mean_update", "mean_feedback"]
+
+
+class Code(NamedTuple):
+    traced: Traced
+    flags: tuple[Any, ...]
+    reads_time: bool  # Other than through schedules.
+
+
+def _modules(module: Any) -> Iterator[Any]:
+    yield module
+    for value in vars(module).values():
+        if isinstance(value, eqx.Module):
+            yield from _modules(value)
+
+
+def _is_ours(thing: Any) -> bool:
+    return thing.__module__.startswith("jaxmal.")
+
+
+def with_present_schedules(rule: Rule, dtype: np.dtype) -> Rule:
+    def is_closure(node: Any) -> bool:
+        return isinstance(node, Closure)
+
+    if not any(map(is_closure, _modules(rule))):
+        return rule
+    return jax.tree.map(lambda node: node.renewed(0.0, dtype) if is_closure(node) else node, rule, is_leaf=is_closure)
+
+
+def code_of(team: "Team", dtype: np.dtype) -> Code | None:
+    """None if all rules are the library's own. Otherwise it traces a call of each of their methods."""
+    classes = {type(module) for rule in team.rules for module in _modules(rule) if not _is_ours(type(module))}
+    if not classes:
+        return None
+    costly = any(not _is_ours(getattr(each, name)) for each in classes for name in _COSTLY if hasattr(each, name))
+    leaves, structure = flatten(team)
+    types = [
+        jax.ShapeDtypeStruct(
+            np.shape(leaf)[len(batch) :], dtype if jnp.result_type(leaf).kind == "f" else jnp.result_type(leaf)
+        )
+        for leaf, batch in zip(leaves, batch_shapes(team), strict=True)
+    ]
+
+    def calls(step: Any, time: Any, team: "Team") -> Any:
+        now, game = team.at(time), team.game
+        own = {player: rule for player, rule in enumerate(now.rules) if classes & set(map(type, _modules(rule)))}
+        results = [rule.sample_calls(game, player, step) for player, rule in own.items()]
+        results.append([each(time) for each in team.schedules])
+        results.append([each.holds for rule in own.values() for part in rule.parts() for each in part.requirements()])
+        if costly and hasattr(now.rules[0], "motion"):
+            now = team.prepared().at(time)
+            results.append(
+                now.motion(now.init([jnp.ones(game.legal_actions(k).shape) for k in range(len(now.rules))]), step)
+            )
+        return results
+
+    with jax.enable_x64(dtype == np.float64):
+        step, time = (jax.ShapeDtypeStruct((), each) for each in (np.int32, dtype))
+        traced, captured = Traced.of(
+            calls, step, time, structure.unflatten(types), lifts=is_traced, axis_env=OUTSIDE_SWEEP
+        )
+    if captured:
+        raise TypeError(
+            f"A method of {' or '.join(sorted(each.__name__ for each in classes))} reads a traced value from outside "
+            "its class. Make that value a field of the rule."
+        )
+    flags = tuple(getattr(part, name, None) for rule in team.rules for part in rule.parts() for name in _FLAGS)
+    return Code(traced, flags, traced.reads(0))
