@@ -6,9 +6,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxmal.core.dataflow import NO_JUMP
+
+
+# The name of a scope in which the compiler may take it that no NaN comes up, since one would fail the run anyway. A
+# product with a constant 0 then drops out of its sum, and a maximum is a plain comparison.
+WITHOUT_NAN = "without_nan"
+
+
+def weighted_sum(weights: Float[Array, "*terms"], values: Float[Array, "..."]) -> Array:
+    """Over the first axes of `values`."""
+    with jax.named_scope(WITHOUT_NAN):
+        return (jax.lax.expand_dims(weights, range(weights.ndim, values.ndim)) * values).sum(tuple(range(weights.ndim)))
 
 
 def einsum(formula: str, left: Array, right: Array) -> Array:
@@ -55,12 +67,17 @@ def _quotient_change(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def best_value(values: Float[Array, "... actions"], legal: Bool[Array, "... actions"]) -> Float[Array, "..."]:
-    return jnp.where(legal, values, -jnp.inf).max(-1)
+    with jax.named_scope(WITHOUT_NAN):
+        return jnp.where(legal, values, -jnp.inf).max(-1)
 
 
-def greedy(values: Float[Array, "... actions"], legal: Bool[Array, "... actions"]) -> Float[Array, "... actions"]:
-    """Equal probability on each of the best legal actions."""
-    return normalise((legal & (values == best_value(values, legal)[..., None])).astype(values.dtype))
+def greedy(
+    values: Float[Array, "... actions"], legal: Bool[Array, "... actions"], epsilon: Array | float = 0.0
+) -> Float[Array, "... actions"]:
+    """Equal probability on each of the best legal actions, but for a share `epsilon` that all legal ones divide."""
+    best = legal & (values == best_value(values, legal)[..., None])
+    spread, count = (jnp.sum(mask, -1, np.int32, keepdims=True).astype(values.dtype) for mask in (legal, best))
+    return jnp.where(best, epsilon / spread + (1 - epsilon) / count, jnp.where(legal, epsilon / spread, 0))
 
 
 def softmax(

@@ -92,7 +92,10 @@ class MeanField(Model):
         def transitions(chance: Array, reward: Array, payoffs: Array, actions: Any, following: Array) -> Transition:
             """Arguments broadcast to (states, own actions, outcomes)."""
             states, action, _ = np.indices(chance.shape, np.int32)
-            following = jnp.broadcast_to(following, chance.shape)
+
+            def ahead(table: Array) -> Array:
+                return jnp.broadcast_to(table[following], (*chance.shape, *table.shape[1:]))
+
             return Transition(
                 state=jnp.asarray(states),
                 action=jnp.asarray(action),
@@ -101,9 +104,9 @@ class MeanField(Model):
                 legal=_each_outcome(legal, chance),
                 payoffs=jnp.broadcast_to(jnp.swapaxes(payoffs, 1, 2)[:, None], (*chance.shape, chance.shape[1])),
                 actions=tuple(jnp.broadcast_to(each, chance.shape) for each in actions),
-                next_state=following,
-                next_memory=jax.tree.map(lambda table: table[following], memory),
-                next_legal=legal[following],
+                next_state=jnp.broadcast_to(following, chance.shape),
+                next_memory=jax.tree.map(ahead, memory),
+                next_legal=ahead(legal),
                 step=jnp.broadcast_to(time, chance.shape),
             )
 
@@ -113,7 +116,7 @@ class MeanField(Model):
             (rewards * outcome_chance).sum(-1) if rewards.shape[-1] > 1 else rewards[..., 0], player
         )
         chance = jnp.ones((*policy.shape, 1))
-        zero = jnp.int32(0)
+        zero = np.int32(0)
         cases = transitions(
             chance, mean_reward[..., None], play.average(stage, player)[..., None], [zero] * len(game.seats), zero
         )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxmal.core.arrays import einsum
+from jaxmal.core.arrays import weighted_sum
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play
 from jaxmal.learners.rule import Legal, Memory, Rule, is_change
@@ -75,7 +75,7 @@ class Learner(Rule):
         def mean(change: Memory, old: Array) -> Array | None:
             if change is None:
                 return None
-            return einsum("ao,ao...->...", weights, change.value - old if is_change(change) else change)
+            return weighted_sum(weights, change.value - old if is_change(change) else change)
 
         return jax.tree.map(mean, changes, memory, is_leaf=is_change)
 

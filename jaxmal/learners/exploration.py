@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import greedy, normalise, softmax
+from jaxmal.core.arrays import greedy, softmax
 from jaxmal.core.checks import Requirement, positive, within
 from jaxmal.learners.rule import Legal, Parameter, Parametrised
 
@@ -29,7 +29,7 @@ class EpsilonGreedy(Exploration):
         yield within("epsilon", self.epsilon, 0, 1)
 
     def policy(self, q: Float[Array, " actions"], legal: Legal) -> Float[Array, " actions"]:
-        return self.epsilon * normalise(legal.astype(q.dtype)) + (1 - self.epsilon) * greedy(q, legal)
+        return greedy(q, legal, self.epsilon)
 
 
 class Boltzmann(Exploration):

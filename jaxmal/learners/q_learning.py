@@ -38,7 +38,7 @@ class QLearning(Learner):
         )
 
     def update(self, memory: Memory, transition: Transition) -> Memory:
-        return transition.chosen * self.learning_rate * (self.target(transition) - memory[transition.action])
+        return jnp.where(transition.chosen > 0, self.learning_rate * (self.target(transition) - memory), 0)
 
 
 class ExpectedSarsa(QLearning):

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from jaxmal.backend.compiler.arrays import SMALL
 from jaxmal.backend.compiler.indexing import READS, UPDATES
 from jaxmal.backend.compiler.operations import Block, Operation, Translation, Variable
-from jaxmal.backend.compiler.storage import MOST_CHOICES
 
+# Among up to this many rows, selecting is faster than transposing.
+_MOST_SELECTED = 3
 # Their result has the same entries in the same order.
 _RESHAPES = {"reshape", "squeeze"}
 
@@ -98,7 +99,7 @@ def _fuse_product(op: Operation) -> None:
         product = term.maker
         if product and product.name == "mul" and term.uses == 1 and term.dtype == product.inputs[0].dtype:
             if op.name == "reduce_sum":
-                op.name, op.inputs = "sum_of_products", product.inputs
+                op.name, op.inputs, op.params = "sum_of_products", product.inputs, product.params | op.params
             elif op.name in ("add", "add_any", "sub"):
                 op.params = {"negated": None if op.name != "sub" else "product" if side else "term"}
                 op.name, op.inputs = "multiply_add", [*product.inputs, op.inputs[1 - side]]
@@ -141,7 +142,7 @@ def _mark_tables(operations: list[Operation]) -> None:
             varying = any(each.varying for each in indices)
             for table in groups.get(op.inputs[0], op.inputs[:1]):
                 table.indexed |= not varying and any(each.block.depth > 1 for each in indices)
-                table.by_run |= varying and table.varying and row > 1 and table.size > max(SMALL, MOST_CHOICES * row)
+                table.by_run |= varying and table.varying and row > 1 and table.size > max(SMALL // 2, _MOST_SELECTED * row)
 
 
 def _access(op: Operation) -> tuple[list[Variable], int]:

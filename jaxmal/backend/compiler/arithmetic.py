@@ -32,6 +32,9 @@ def add(a: Value, other: Number) -> Value:
     b = a.like(other)
     if _is(a, 0) != _is(b, 0):  # XLA drops a constant zero too, and so keeps the sign of −0.
         return a if _is(b, 0) else b
+    for term, total in (b, a), (a, b):
+        if term.masks and a.dtype != BOOL:  # One masked instruction.
+            return select(term.masks[0], add(total, term.masks[1]), total)
     return _binary("fadd" if _is_real(a) else "or" if a.dtype == BOOL else "add", np.add, a, b)
 
 
@@ -55,6 +58,10 @@ def multiply_add(a: Value, factor: Number, term: Number) -> Value:
     if (_is(a, 0) or _is(b, 0)) and a.constant is not None and b.constant is not None:
         return add(multiply(a, b), c)
     return a.code.call("llvm.fmuladd", a, b, c)
+
+
+def finite_multiply_add(a: Value, b: Value, c: Value) -> Value:
+    return c if _is(a, 0) or _is(b, 0) else multiply_add(a, b, c)
 
 
 def negative(a: Value) -> Value:
@@ -128,6 +135,8 @@ _COMPARISONS = {
 
 
 def compare(name: str, a: Value, other: Number) -> Value:
+    if a.masks and name == "gt" and _is(a.masks[1], 1) and _is(a.like(other), 0):  # A mask that was made a number.
+        return a.masks[0]
     if _is_real(a):
         instruction = "fcmp une" if name == "ne" else f"fcmp o{name}"
     else:
@@ -144,8 +153,11 @@ def select(condition: Value, yes: Value, other: Number) -> Value:
     code, no = yes.code, yes.like(other)
     if condition.constant is not None or yes is no:
         return yes if condition.constant else no
+    masks = (condition, yes) if _is(no, 0) and condition.vector else None
     condition, yes, no = code.alike(condition, yes, no)
-    return code.emit(f"select {condition}, {yes}, {no}", yes.dtype, yes.vector, condition, yes, no)
+    result = code.emit(f"select {condition}, {yes}, {no}", yes.dtype, yes.vector, condition, yes, no)
+    result.masks = masks
+    return result
 
 
 def tree(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
@@ -154,11 +166,11 @@ def tree(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
     return combine(tree(combine, values[:half]), tree(combine, values[half:])) if half else values[0]
 
 
-def extreme(order: str, *values: Value) -> Value:
-    """The greatest ("gt") or least ("lt"). NaN wins, and +0 lies above −0."""
+def extreme(order: str, *values: Value, finite: bool = False) -> Value:
+    """The greatest ("gt") or least ("lt"). Unless the values are known to be `finite`, NaN wins and +0 is above −0."""
     first, greatest = values[0], order == "gt"
     plain = tree(lambda a, b: select(compare(order, a, b), a, b), values)
-    if not _is_real(first) or len(values) == 1:
+    if finite or not _is_real(first) or len(values) == 1:
         return plain
     if len(values) == 2 and any(each.constant is None for each in values):
         return first.code.call("llvm.maximum" if greatest else "llvm.minimum", *values)

@@ -20,6 +20,8 @@ from jaxmal.core.axes import Shape
 
 # Arrays up to this size are kept in values, and computed without a loop.
 SMALL = 64
+# So are larger ones that may be constant, since their zeros and ones save whole operations.
+MOST_CONSTANTS = 256
 # The entries that one trip of a loop computes.
 _TILE = 16
 
@@ -184,7 +186,7 @@ def allocate(memory: Memory, shape: Shape, dtype: np.dtype, varying: bool, by_ru
 
 
 def copied(memory: Memory, array: Array, by_run: bool = False) -> Array:
-    if array.size <= SMALL and not by_run:
+    if array.size <= (SMALL if array.varying or array.reads else MOST_CONSTANTS) and not by_run:
         return stored(Registers(memory, entries(array), array.dtype), array.shape)
     buffer = memory.allocate(array.size, array.dtype, array.varying, by_run)
     write(buffer, array)

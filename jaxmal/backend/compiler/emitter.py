@@ -32,6 +32,7 @@ class Emitter:
     def block(self, block: Block) -> list[Array]:
         outer, self.current = self.current, block
         for op in block.operations:
+            self.memory.in_loop = block.depth > 1
             self._operation(op)
         self.current = outer
         results = [self.arrays[each] for each in block.results]

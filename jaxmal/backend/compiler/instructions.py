@@ -42,11 +42,13 @@ class Scope:
 class Value:
     """A scalar that all lanes share, or a vector with an entry for each."""
 
-    __slots__ = ("code", "constant", "dtype", "scope", "text", "vector")
+    __slots__ = ("code", "constant", "masks", "dtype", "scope", "text", "vector")
 
     def __init__(self, code: "Code", text: str, dtype: np.dtype, vector: bool, scope: Scope, constant: Any = None):
         self.code, self.text, self.dtype, self.vector = code, text, dtype, vector
         self.scope, self.constant = scope, constant
+        # A condition and a value, if it is that value where the condition holds, and 0 elsewhere.
+        self.masks: tuple[Value, Value] | None = None
 
     def like(self, number: Any) -> "Value":
         return number if isinstance(number, Value) else self.code.constant(number, self.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmal.backend.compiler import arithmetic as do
 from jaxmal.backend.compiler.analysis import analyse
-from jaxmal.backend.compiler.arrays import SMALL, stored, write
+from jaxmal.backend.compiler.arrays import MOST_CONSTANTS, stored, write
 from jaxmal.backend.compiler.emitter import Emitter
 from jaxmal.backend.compiler.instructions import INT64, POINTER, Code, UnsupportedError, Value, is_supported
 from jaxmal.backend.compiler.loops import leave_if_stopped
@@ -19,7 +19,7 @@ from jaxmal.backend.compiler.storage import Buffer, ByRun, Memory, Registers, Sh
 _FLUSH_TO_ZERO = {
     "x86_64": (
         "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)",
-        "%mode = alloca i32\ncall void @llvm.x86.sse.stmxcsr(ptr %mode)\n%before = load i32, ptr %mode\n"
+        "call void @llvm.x86.sse.stmxcsr(ptr %mode)\n%before = load i32, ptr %mode\n"
         "%flush = or i32 %before, 32832\nstore i32 %flush, ptr %mode\ncall void @llvm.x86.sse.ldmxcsr(ptr %mode)",
         "store i32 %before, ptr %mode\ncall void @llvm.x86.sse.ldmxcsr(ptr %mode)",
     ),
@@ -59,6 +59,8 @@ def source(program: Translation, lanes: int, width: int, triple: str) -> Source:
         *sorted(kernel.code.declarations),
         "define void @run(ptr %arguments, ptr noalias %scratch, ptr %counter, ptr %stop, ptr noalias %progress)",
         'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" {',
+        # This aligns the whole stack frame. Otherwise each vector that is spilled would straddle two cache lines.
+        "%mode = alloca i32, align 64",
         flush,
         *kernel.code.root.lines,
         f"br label %exit\nexit:\n{restore}\nret void\n}}",
@@ -102,7 +104,7 @@ class _Kernel:
             self.emitter.define(variable, stored(storage, variable.shape))
 
     def _define_constant(self, variable: Variable, array: Any) -> None:
-        if variable.uses and variable.size > SMALL:
+        if variable.uses and variable.size > MOST_CONSTANTS:
             self.constants.append(array)
             self._define(variable, Shared([self._argument()], variable.size, variable.dtype))
         elif variable.uses:

@@ -82,7 +82,7 @@ class _Loop:
 
     @staticmethod
     def _in_memory(variable: Variable) -> bool:
-        return variable.size > (8 if variable.indexed else SMALL)
+        return variable.by_run or variable.size > (8 if variable.indexed else SMALL)
 
     def _values(self, arrays: list[Array]) -> list[Value]:
         pairs = zip(self.body.parameters, arrays, strict=True)

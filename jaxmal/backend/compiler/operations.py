@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxmal.backend.compiler.instructions import BOOL, INT32, UnsupportedError
+from jaxmal.core.arrays import WITHOUT_NAN
 from jaxmal.core.axes import Shape
 
 # The name of a scope whose comparison `done < total` tells how far a run has come.
@@ -123,6 +124,8 @@ class Translation:
             return self._cond(inputs[0], inputs[1:], types, params["branches"])
         if name == "lt" and PROGRESS in str(equation.source_info.name_stack):
             name = "progress"
+        if name in ("mul", "reduce_max") and WITHOUT_NAN in str(equation.source_info.name_stack):
+            params = {**params, "finite": True}
         return self._add(name, inputs, types, **params)
 
     def _place(self, inputs: Sequence[Variable]) -> Block:

@@ -20,6 +20,8 @@ from jaxmal.core.axes import Shape
 
 # The most terms that are written out, in a whole reduction and in one trip of its loop.
 _UNROLLED, _PER_TRIP = 256, 48
+# Outside loops the time to compile counts for more than the time to run.
+_UNROLLED_ONCE = 48
 _LONGEST_SORT = 512
 
 # Takes what has been gathered, and more terms: each has an index, and an entry of every operand.
@@ -28,7 +30,7 @@ Step = Callable[[list[Value], list[tuple[Index, list[Value]]]], list[Value]]
 
 def _tiles(memory: Memory, shape: Shape, terms: int, dtype: np.dtype, varying: bool, body: Any, size: int) -> Any:
     """A storage of `size`, filled by `body(storage, positions)`, in loops over `shape` if there are many terms."""
-    if terms <= _UNROLLED:
+    if terms <= (_UNROLLED if memory.in_loop else _UNROLLED_ONCE):
         storage: Any = Registers(memory, [memory.code.constant(0, dtype)] * size, dtype)
         body(storage, positions(shape))
         return storage
@@ -88,28 +90,31 @@ _COMBINE: dict[str, Any] = {"sum": do.add, "prod": do.multiply, "and": do.both, 
 _COMBINE |= {"max": do.maximum, "min": do.minimum}
 
 
-def _plain(name: str, memory: Memory, out: Variable, array: Array, *, axes: Sequence[int], **_: Any) -> Array:
+def _plain(name: str, memory: Memory, out: Variable, array: Array, *, axes: Sequence[int], **params: Any) -> Array:
     identity = memory.code.constant(_identity(name, out.dtype), out.dtype)
 
     def step(gathered: list[Value], terms: Any) -> list[Value]:
         values = [*gathered[gathered[0] is identity :], *(value for _, (value,) in terms)]
         if name in ("max", "min"):
-            return [_COMBINE[name](*values)]
+            return [_COMBINE[name](*values, finite="finite" in params)]
         return [(functools.reduce if out.dtype.kind == "f" else do.tree)(_COMBINE[name], values)]
 
     return _reduce(memory, out, [_last(array, axes)], [identity], step)
 
 
-def _products(memory: Memory, out: Variable, left: Array, right: Array) -> Array:
+def _products(memory: Memory, out: Variable, left: Array, right: Array, finite: bool = False) -> Array:
+    add = do.finite_multiply_add if finite else do.multiply_add
+
     def step(gathered: list[Value], terms: Any) -> list[Value]:
-        return [functools.reduce(lambda total, term: do.multiply_add(*term[1], total), terms, gathered[0])]
+        return [functools.reduce(lambda total, term: add(*term[1], total), terms, gathered[0])]
 
     return _reduce(memory, out, [left, right], [memory.code.constant(0, out.dtype)], step)
 
 
-def _sum_of_products(memory: Memory, out: Variable, *factors: Array, axes: Sequence[int], **_: Any) -> Array:
+def _sum_of_products(memory: Memory, out: Variable, *factors: Array, axes: Sequence[int], **params: Any) -> Array:
     shape = np.broadcast_shapes(*(factor.shape for factor in factors))
-    return _products(memory, out, *(_last(broadcast(memory, factor, shape), axes) for factor in factors))
+    left, right = (_last(broadcast(memory, factor, shape), axes) for factor in factors)
+    return _products(memory, out, left, right, "finite" in params)
 
 
 def _dot(memory: Memory, out: Variable, *factors: Array, dimension_numbers: Any, **_: Any) -> Array:

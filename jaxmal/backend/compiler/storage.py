@@ -24,6 +24,7 @@ class Memory:
 
     def __init__(self, code: Code, lanes: int) -> None:
         self.code, self.lanes, self.size = code, lanes, 0
+        self.in_loop = False  # Whether what is being emitted is within one of the program's loops.
         self.free: dict[int, list[int]] = collections.defaultdict(list)
 
     def allocate(self, size: int, dtype: np.dtype, varying: bool, by_run: bool = False, reuse: bool = True) -> "Buffer":

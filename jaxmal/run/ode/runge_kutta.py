@@ -11,6 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
+from jaxmal.core.arrays import weighted_sum
 from jaxmal.core.axes import replace
 from jaxmal.core.tables import with_row
 
@@ -79,7 +80,7 @@ def step(solver: Any, field: Field, t0: Array, t1: Array, y0: Any, state: Any) -
 
 
 def _combine(weights: Any, increments: Float[Array, "stages coordinates"]) -> Array:
-    return (jnp.asarray(weights, float)[:, None] * increments).sum(0)
+    return weighted_sum(jnp.asarray(weights, float), increments)
 
 
 def interpolate(solver: Any, dense: dict[str, Any], fraction: Array) -> Array:
