@@ -49,7 +49,7 @@ class Table:
         """From arrays whose first axis counts the rows."""
         leaves, structure = flatten(columns)
         table = cls((), structure, tuple(jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in leaves))
-        return dataclasses.replace(table, arrays=table._joined(columns, (len(leaves[0]),)))
+        return dataclasses.replace(table, arrays=table._joined(columns, leaves[0].shape[:1] if leaves else ()))
 
     @classmethod
     def empty(cls, rows: int, example: Any) -> Self:
@@ -80,7 +80,8 @@ class Table:
             parts = [jnp.asarray(leaves[n], dtype).reshape(*leading, self.types[n].size) for n in numbers]
             # Rows of whole vectors are moved in fewer pieces.
             width = sum(part.shape[-1] for part in parts)
-            padding = jnp.zeros((*leading, -width % (8 if width > 5 else 4 if width == 3 else 1)), dtype)
+            whole = 8 if width > 4 else 4 if width == 3 else 1
+            padding = jnp.zeros((*leading, -width % whole), dtype)
             return jnp.concatenate([*parts, padding], -1)
 
         leaves = self.structure.flatten_up_to(tree)

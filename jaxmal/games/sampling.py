@@ -1,5 +1,7 @@
 """One sampled step of a game."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -13,6 +15,20 @@ Cell = tuple[Index, ...]
 
 # Up to this many next states, comparing with all their thresholds is faster than a binary search.
 _MOST_COMPARED = 17
+_MOST_CACHED = 1024
+
+
+class _Lookup:
+    """A table by state. If all states have the same entries, as in a repeated game, only the first's are read.
+
+    The others would crowd the learners' own tables out of the cache.
+    """
+
+    def __init__(self, table: Array) -> None:
+        self.table, self.varies = table, table.size <= _MOST_CACHED or (table != table[:1]).any()
+
+    def __call__(self, state: Index, *indices: Any) -> Array:
+        return entry(self.table, (state * self.varies, *indices))
 
 
 class Sampler:
@@ -21,15 +37,16 @@ class Sampler:
     def __init__(self, game: Game) -> None:
         self.game, chance = game, game.outcomes()[0]
         self.has_chance = chance.shape[-1] > 1
-        self.thresholds = _thresholds(chance)
+        self.thresholds, self.successors = _thresholds(chance), _Lookup(game.outcomes()[1])
+        self.paid = [_Lookup(game.outcome_rewards(player)) for player in range(game.num_players)]
 
     def step(self, cell: Cell, uniform: Float[Array, ""]) -> tuple[Index, tuple[Array, ...]]:
         """The next state and each player's reward. `uniform` is used only if the game `has_chance`."""
-        following = self._draw(cell, uniform) if self.has_chance else entry(self.game.outcomes()[1], (*cell, 0))
+        following = self._draw(cell, uniform) if self.has_chance else self.successors(*cell, 0)
         return following, self.rewards(cell, following)
 
     def rewards(self, cell: Cell, following: Index) -> tuple[Array, ...]:
-        return tuple(entry(self.game.outcome_rewards(k), (*cell, following)) for k in range(self.game.num_players))
+        return tuple(paid(*cell, following) for paid in self.paid)
 
     def _draw(self, cell: Cell, uniform: Float[Array, ""]) -> Index:
         count, found = self.thresholds.shape[-1], jnp.int32(0)

@@ -27,6 +27,7 @@ class Transition(NamedTuple):
     next_memory: Memory  # The player's memory for the next state.
     next_legal: Legal
     step: Array  # Steps played before this one.
+    next_summary: Any = None  # Of `next_memory`, where it is at hand.
 
     @property
     def chosen(self) -> Float[Array, " actions"]:
@@ -58,6 +59,14 @@ class Learner(Rule):
         actions = (index,) * len(game.seats)
         transition = Transition(index, index, policy[0], policy, legal, policy, actions, index, memory, legal, step)
         return [*results, self.update(memory, transition)]
+
+    def summary(self, memory: Memory, legal: Legal) -> Any:
+        """A few numbers that follow from a state's memory alone. Sampled play keeps them, to spare reading it all."""
+        return None
+
+    def draw(self, summary: Any, count: int, uniform: Float[Array, ""]) -> tuple[Array, Array] | None:
+        """A shortcut to the action whose cumulative probability first exceeds `uniform`, and whether it holds."""
+        return None
 
     def sampled(self, game: Game) -> "Learner":
         """The learner that `simulate` runs, if sampled play needs more memory than the mean field."""

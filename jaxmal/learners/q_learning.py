@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import best_value, expected_maximum
+from jaxmal.core.arrays import expected_maximum
 from jaxmal.core.checks import Requirement, on_host, within
 from jaxmal.learners.base import Learner, Transition
-from jaxmal.learners.exploration import Exploration
+from jaxmal.learners.exploration import Exploration, Greedy
 from jaxmal.learners.rule import Assign, Legal, Memory, Parameter
 
 
@@ -32,13 +32,18 @@ class QLearning(Learner):
     def policy(self, memory: Memory, legal: Legal) -> Float[Array, " actions"]:
         return self.exploration.policy(self.q_values(memory), legal)
 
+    def summary(self, memory: Memory, legal: Legal) -> Greedy:
+        return Greedy.of(self.q_values(memory), legal)
+
+    def draw(self, summary: Greedy, count: int, uniform: Float[Array, ""]) -> tuple[Array, Array] | None:
+        return self.exploration.draw(summary, count, uniform) if type(self).policy is QLearning.policy else None
+
     def target(self, transition: Transition) -> Float[Array, ""]:
-        return transition.reward + self.discount * best_value(
-            self.q_values(transition.next_memory), transition.next_legal
-        )
+        ahead = transition.next_summary or self.summary(transition.next_memory, transition.next_legal)
+        return transition.reward + self.discount * ahead.value
 
     def update(self, memory: Memory, transition: Transition) -> Memory:
-        return jnp.where(transition.chosen > 0, self.learning_rate * (self.target(transition) - memory), 0)
+        return jnp.where(transition.chosen > 0, self.learning_rate * (self.target(transition) - memory[transition.action]), 0)
 
 
 class ExpectedSarsa(QLearning):

@@ -105,6 +105,6 @@ class _Replay(Run):
 
         memories, status = begin(team, start, first)
         seen = jnp.arange(steps, dtype=jnp.int32), actions, following
-        terms, valid = jax.lax.scan(step, Players.of(team, start, memories, states[0]), seen)[1]
+        terms, valid = jax.lax.scan(step, Players.of(team, start, memories, states[0], first), seen)[1]
         checks = (satisfied(observed.requirements(game)), Status.BAD_PLAY), (jnp.all(valid), Status.BAD_RULE)
         return terms.sum(), then(status, *checks)

@@ -112,14 +112,14 @@ class _Simulate(Run):
         state = choose(game.initial_states(), drawn) if state is None else state
         zeros, counts = jnp.zeros(game.num_players), jnp.zeros(game.stage_rewards(0).shape, jnp.int32)
         play = _Play(
-            Players.of(team, problem.start, memories, state),
+            Players.of(team, problem.start, memories, state, clock.first),
             generator,
             _Tally(zeros, zeros, counts) if self.record else None,
         )
         advance = functools.partial(_advance, Sampler(game))
         play, (saved, means), seen = take_steps(problem, self.saves, play, advance, _observe, mode)
         players = play.players
-        final = problem.final(end(team, players.memories(), clock.first + clock.count, players.state, players.earned))
+        final = problem.final(end(team, players.memories.whole(), clock.first + clock.count, players.state, players.earned))
         means = {name: series[1:] for name, series in means.items()}
         return {**saved, **means, "final": final}, then(status, (False, seen))
 
@@ -128,7 +128,7 @@ def _advance(sampler: Sampler, problem: Problem, play: _Play, step: Index) -> _P
     current, generator, actions = Round(problem.team, play.players, step), play.generator, []
     for player in problem.team.game.seats:
         generator, drawn = uniform(generator)
-        actions.append(choose(current.policy[player], drawn))
+        actions.append(current.draw(player, drawn))
     if sampler.has_chance:
         generator, drawn = uniform(generator)
     cell, tally = (play.players.state, *actions), play.tally
@@ -141,7 +141,7 @@ def _advance(sampler: Sampler, problem: Problem, play: _Play, step: Index) -> _P
 
 
 def _observe(problem: Problem, play: _Play, step: Index) -> tuple[_Play, Any, Array]:
-    saved, status = problem.observe(play.players.memories(), step)
+    saved, status = problem.observe(play.players.memories.whole(), step)
     if play.tally is None:
         return play, (saved, {}), status
     steps = jnp.maximum(play.tally.counts.sum(), 1).astype(float)

@@ -11,6 +11,7 @@ from jaxmal.core.tables import Table, entry, row, where
 from jaxmal.games.base import Game, Policy
 from jaxmal.learners.base import DelayedLearner, Transition, Visit
 from jaxmal.learners.rule import Memory
+from jaxmal.run.play.random import choose
 from jaxmal.run.starts import Start, resumed
 from jaxmal.run.stepping import apply_change
 from jaxmal.run.team import Memories, Team
@@ -20,21 +21,18 @@ Index = Int[Array, ""]
 
 class Players(NamedTuple):
     state: Index
-    here: Memories  # Their rows for that state, which were read a step ago.
-    table: Table | None  # All rows, if there are several.
+    memories: Table
+    summaries: Table
+    here: tuple[Any, ...]  # The summaries of that state, which the next draws wait for.
     earned: tuple[Float[Array, " 2"] | None, ...]
 
     @classmethod
-    def of(cls, team: Team, start: Start, memories: Memories, state: Index) -> "Players":
+    def of(cls, team: Team, start: Start, memories: Memories, state: Index, step: Index) -> "Players":
         delayed = enumerate(isinstance(rule, DelayedLearner) for rule in team.rules)
         earned = tuple(resumed(team, start, k, "earned", jnp.zeros(2)) if own else None for k, own in delayed)
-        if team.game.num_states == 1:
-            return cls(jnp.int32(0), jax.tree.map(lambda rows: rows[0], memories), None, earned)
-        table = Table.of(memories)
-        return cls(state, table.read(state), table, earned)
-
-    def memories(self) -> Memories:
-        return jax.tree.map(lambda only: only[None], self.here) if self.table is None else self.table.whole()
+        pairs = enumerate(zip(team.at(step).rules, memories, strict=True))
+        summaries = Table.of(tuple(jax.vmap(rule.summary)(rows, team.game.legal_actions(k)) for k, (rule, rows) in pairs))
+        return cls(state, Table.of(memories), summaries, summaries.read(state), earned)
 
 
 def sampling(team: Team) -> Team:
@@ -47,13 +45,26 @@ class Round:
     def __init__(self, team: Team, players: Players, step: Index) -> None:
         self.team, self.players, self.state, self.step = team.at(step), players, players.state, step
         self.legal = [self._legal(player, self.state) for player in range(len(team.rules))]
-        self.rows = list(players.here)
+        self.rows = list(players.memories.read(self.state))
         for player, rule in enumerate(self.team.rules):
             if isinstance(rule, DelayedLearner):
                 visit = Visit(step, players.earned[player], self.legal[player])  # type: ignore[arg-type]
                 self._learn(player, rule.arrive(self.rows[player], visit))
         entries = zip(self.team.rules, self.rows, self.legal, strict=True)
         self.policy: Policy = tuple(rule.policy(memory, legal) for rule, memory, legal in entries)
+
+    def draw(self, player: int, uniform: Float[Array, ""]) -> Index:
+        rule, legal = self.team.rules[player], self.legal[player]
+        # The shortcut knows only of games in which all actions are legal.
+        shortcut = None if getattr(self.team.game, "legal", None) else rule.draw(self.players.here[player], len(legal), uniform)
+        if shortcut is None:
+            return choose(self.policy[player], uniform)
+        action, holds = shortcut
+
+        def in_full() -> Index:
+            return choose(rule.policy(self.players.memories.read(self.state)[player], legal), uniform)
+
+        return jax.lax.cond(holds, lambda: action, in_full)
 
     def _legal(self, player: int, state: Index) -> Array:
         return row(self.team.game.legal_actions(player), state)
@@ -64,8 +75,8 @@ class Round:
         self.rows[player] = new if learns.all() else where(row(jnp.asarray(learns), self.state), new, old)
 
     def finish(self, actions: tuple[Index, ...], rewards: tuple[Array, ...], following: Index) -> Players:
-        game, table = self.team.game, self.players.table
-        ahead: Any = self.players.here if table is None else table.read(following)
+        game, (_, memories, summaries, *_) = self.team.game, self.players
+        ahead, summed_up = memories.read(following), summaries.read(following)
         for player, rule in enumerate(self.team.rules):
             transition = Transition(
                 state=self.state,
@@ -79,14 +90,15 @@ class Round:
                 next_memory=ahead[player],
                 next_legal=self._legal(player, following),
                 step=self.step,
+                next_summary=summed_up[player],
             )
             self._learn(player, rule.update(self.rows[player], transition))
 
         rows, pairs = tuple(self.rows), zip(self.players.earned, rewards, strict=True)
         earned = tuple(None if total is None else jnp.stack(compensated_add(*total, reward)) for total, reward in pairs)
-        if table is None:
-            return Players(self.state, rows, None, earned)
-        return Players(following, where(following == self.state, rows, ahead), table.write(self.state, rows), earned)
+        new = tuple(rule.summary(*pair) for rule, *pair in zip(self.team.rules, rows, self.legal, strict=True))
+        here = where(following == self.state, new, summed_up) if game.num_states > 1 else new
+        return Players(following, memories.write(self.state, rows), summaries.write(self.state, new), here, earned)
 
 
 def _payoffs(game: Game, player: int, state: Index, actions: tuple[Index, ...]) -> Float[Array, " actions"]:
