@@ -75,7 +75,7 @@ def greedy(
     values: Float[Array, "... actions"], legal: Bool[Array, "... actions"], epsilon: Array | float = 0.0
 ) -> Float[Array, "... actions"]:
     """Equal probability on each of the best legal actions, but for a share `epsilon` that all legal ones divide."""
-    best = legal & (values == best_value(values, legal)[..., None])
+    best = legal & (values >= best_value(values, legal)[..., None])
     spread, count = (jnp.sum(mask, -1, np.int32, keepdims=True).astype(values.dtype) for mask in (legal, best))
     return jnp.where(best, epsilon / spread + (1 - epsilon) / count, jnp.where(legal, epsilon / spread, 0))
 

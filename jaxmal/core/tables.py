@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -28,6 +29,20 @@ def entry(table: Array, indices: tuple[Any, ...]) -> Array:
     shape = table.shape[: len(indices)]
     terms = [index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(indices) if shape[axis] > 1]
     return row(table.reshape(math.prod(shape), *table.shape[len(shape) :]), sum(terms, np.int32(0)))
+
+
+def _packed(array: Array, dtype: np.dtype) -> Array:
+    """A whole number becomes the last bits of a float, which is faster than converting it."""
+    if array.dtype.kind not in "iub" or dtype.kind != "f":
+        return array.astype(dtype)
+    bits = array.astype(f"u{array.dtype.itemsize}").astype(f"u{dtype.itemsize}")
+    return jax.lax.bitcast_convert_type(bits | np.ones((), dtype).view(bits.dtype), dtype)
+
+
+def _unpacked(array: Array, dtype: np.dtype) -> Array:
+    if dtype.kind not in "iub" or array.dtype.kind != "f":
+        return array.astype(dtype)
+    return jax.lax.bitcast_convert_type(array, f"u{array.dtype.itemsize}").astype(f"u{dtype.itemsize}").astype(dtype)
 
 
 def where(condition: Any, new: Any, old: Any) -> Any:
@@ -68,6 +83,15 @@ class Table:
         pairs = zip(self.arrays, self._joined(new, ()), strict=True)
         return dataclasses.replace(self, arrays=tuple(with_row(array, index, part) for array, part in pairs))
 
+    def changed(self, index: Any, leaf: int, position: Any, change: Callable[[Array], Array]) -> Self:
+        """With `change(old)` added to one entry of a row's leaf, which is a vector of floats."""
+        groups, arrays = self._groups(), list(self.arrays)
+        which, earlier = list(groups).index(real_dtype()), [n for n in groups[real_dtype()] if n < leaf]
+        place = index, position + np.int32(sum(self.types[n].size for n in earlier))
+        old = jax.lax.dynamic_slice(arrays[which], place, (1, 1), allow_negative_indices=False)
+        arrays[which] = jax.lax.dynamic_update_slice(arrays[which], old + change(old[0, 0]), place, allow_negative_indices=False)
+        return dataclasses.replace(self, arrays=tuple(arrays))
+
     def _groups(self) -> dict[np.dtype, list[int]]:
         groups: dict[np.dtype, list[int]] = {}
         for number, each in enumerate(self.types):
@@ -77,7 +101,7 @@ class Table:
 
     def _joined(self, tree: Any, leading: tuple[int, ...]) -> tuple[Array, ...]:
         def join(dtype: np.dtype, numbers: list[int]) -> Array:
-            parts = [jnp.asarray(leaves[n], dtype).reshape(*leading, self.types[n].size) for n in numbers]
+            parts = [_packed(jnp.asarray(leaves[n], self.types[n].dtype), dtype).reshape(*leading, self.types[n].size) for n in numbers]
             # Rows of whole vectors are moved in fewer pieces.
             width = sum(part.shape[-1] for part in parts)
             whole = 8 if width > 4 else 4 if width == 3 else 1
@@ -92,7 +116,6 @@ class Table:
         for array, numbers in zip(arrays, self._groups().values(), strict=True):
             parts = jnp.split(array, np.cumsum([self.types[n].size for n in numbers]), -1)
             for number, part in zip(numbers, parts, strict=False):
-                leaves[number] = part.reshape(array.shape[:-1] + self.types[number].shape).astype(
-                    self.types[number].dtype
-                )
+                own = self.types[number]
+                leaves[number] = _unpacked(part, own.dtype).reshape(array.shape[:-1] + own.shape)
         return self.structure.unflatten(leaves[number] for number in range(len(leaves)))

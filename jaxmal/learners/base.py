@@ -1,6 +1,7 @@
 """The base class of sampled learning rules."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -59,6 +60,11 @@ class Learner(Rule):
         actions = (index,) * len(game.seats)
         transition = Transition(index, index, policy[0], policy, legal, policy, actions, index, memory, legal, step)
         return [*results, self.update(memory, transition)]
+
+    @property
+    def change_of_taken(self) -> Callable[[Array, Transition], Array] | None:
+        """If `update` changes only the entry of the action taken: that change, as a function of the entry."""
+        return None
 
     def summary(self, memory: Memory, legal: Legal) -> Any:
         """A few numbers that follow from a state's memory alone. Sampled play keeps them, to spare reading it all."""

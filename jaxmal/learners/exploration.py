@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxmal.core.arrays import best_value, greedy, softmax
 from jaxmal.core.checks import Requirement, positive, within
@@ -14,12 +15,12 @@ from jaxmal.learners.rule import Legal, Parameter, Parametrised
 
 class Greedy(NamedTuple):
     value: Float[Array, ""]
-    action: Float[Array, ""]  # At least the number of actions, if several are tied. As a float it needs no conversion.
+    action: Int[Array, ""]  # At least the number of actions, if several are tied.
 
     @classmethod
     def of(cls, q: Float[Array, " actions"], legal: Legal) -> "Greedy":
-        value = best_value(q, legal)
-        return cls(value, jnp.where(legal & (q == value), jnp.arange(len(q)) + 1.0 * len(q), 0).sum() - len(q))
+        value, marks = best_value(q, legal), len(q) + np.arange(len(q), dtype=np.int32)
+        return cls(value, jnp.where(legal & (q >= value), marks, 0).sum(dtype=np.int32) - len(q))
 
 
 class Exploration(Parametrised):
@@ -51,9 +52,8 @@ class EpsilonGreedy(Exploration):
             return None
         # Each action has a stretch of ε / n, and the greedy one has 1 − ε more.
         scale = count / jnp.maximum(self.epsilon, jnp.finfo(uniform.dtype).tiny ** 0.5)
-        below, above = uniform * scale, count - (1 - uniform) * scale
-        action = jnp.where(below < best.action, below, jnp.where(above > best.action, above, best.action))
-        return jnp.minimum(action.astype(jnp.int32), count - 1), best.action < count
+        highest, lowest = (each.astype(np.int32) for each in (uniform * scale, count - (1 - uniform) * scale))
+        return jnp.minimum(jnp.maximum(best.action, lowest), jnp.minimum(highest, count - 1)), best.action < count
 
 
 class Boltzmann(Exploration):

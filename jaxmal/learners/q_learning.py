@@ -1,6 +1,6 @@
 """Learners that move Q-values towards a target."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -42,8 +42,15 @@ class QLearning(Learner):
         ahead = transition.next_summary or self.summary(transition.next_memory, transition.next_legal)
         return transition.reward + self.discount * ahead.value
 
+    def _change(self, value: Float[Array, ""], transition: Transition) -> Float[Array, ""]:
+        return self.learning_rate * (self.target(transition) - value)
+
+    @property
+    def change_of_taken(self) -> Callable[[Array, Transition], Array] | None:
+        return self._change if type(self).update is QLearning.update else None
+
     def update(self, memory: Memory, transition: Transition) -> Memory:
-        return jnp.where(transition.chosen > 0, self.learning_rate * (self.target(transition) - memory[transition.action]), 0)
+        return jnp.where(transition.chosen > 0, self._change(memory[transition.action], transition), 0)
 
 
 class ExpectedSarsa(QLearning):

@@ -33,7 +33,7 @@ def add(a: Value, other: Number) -> Value:
     if _is(a, 0) != _is(b, 0):  # XLA drops a constant zero too, and so keeps the sign of −0.
         return a if _is(b, 0) else b
     for term, total in (b, a), (a, b):
-        if term.masks and a.dtype != BOOL:  # One masked instruction.
+        if term.masks and term.vector and a.dtype != BOOL:  # One masked instruction.
             return select(term.masks[0], add(total, term.masks[1]), total)
     return _binary("fadd" if _is_real(a) else "or" if a.dtype == BOOL else "add", np.add, a, b)
 
@@ -153,7 +153,7 @@ def select(condition: Value, yes: Value, other: Number) -> Value:
     code, no = yes.code, yes.like(other)
     if condition.constant is not None or yes is no:
         return yes if condition.constant else no
-    masks = (condition, yes) if _is(no, 0) and condition.vector else None
+    masks = (condition, yes) if _is(no, 0) else None
     condition, yes, no = code.alike(condition, yes, no)
     result = code.emit(f"select {condition}, {yes}, {no}", yes.dtype, yes.vector, condition, yes, no)
     result.masks = masks
@@ -169,6 +169,9 @@ def tree(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
 def extreme(order: str, *values: Value, finite: bool = False) -> Value:
     """The greatest ("gt") or least ("lt"). Unless the values are known to be `finite`, NaN wins and +0 is above −0."""
     first, greatest = values[0], order == "gt"
+    if first.dtype.kind in "iu" and any(each.constant is None for each in values):
+        name = f"llvm.{'s' if first.dtype.kind == 'i' else 'u'}{'max' if greatest else 'min'}"
+        return tree(functools.partial(first.code.call, name), values)
     plain = tree(lambda a, b: select(compare(order, a, b), a, b), values)
     if finite or not _is_real(first) or len(values) == 1:
         return plain
@@ -233,9 +236,10 @@ def _saturated(a: Value, dtype: np.dtype) -> Value:
     """NaN becomes 0, and numbers out of range the nearest integer."""
     limits = np.iinfo(dtype)
     above, below = compare("ge", a, float(limits.max + 1)), compare("le", a, float(limits.min))
-    safe = select(either(either(above, below), unordered(a, a)), a.like(0), a)
-    whole = _cast("fptosi" if dtype.kind == "i" else "fptoui", safe, dtype)
-    return select(above, whole.like(limits.max), select(below, whole.like(limits.min), whole))
+    # Out of range the cast is undefined, but there it is not selected.
+    whole = _cast("fptosi" if dtype.kind == "i" else "fptoui", a, dtype)
+    nearest = select(above, whole.like(limits.max), select(below, whole.like(limits.min), 0))
+    return select(both(compare("lt", a, float(limits.max + 1)), compare("gt", a, float(limits.min))), whole, nearest)
 
 
 def integer_power(a: Value, exponent: int) -> Value:

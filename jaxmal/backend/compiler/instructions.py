@@ -21,6 +21,10 @@ TYPES = {
 }
 
 
+# Tells LLVM to keep spills and moves out of the other way.
+_RARE = ', !prof !{!"branch_weights", i32 1, i32 1000}'
+
+
 def is_supported(dtype: Any) -> bool:
     return dtype in TYPES and dtype != POINTER
 
@@ -169,7 +173,7 @@ class Code:
     def leave_if(self, condition: Value) -> None:
         """Jump to the function's end, which is labelled `exit`."""
         label = f"b{next(self.names)}"
-        self.effect(f"br {condition}, label %exit, label %{label}\n{label}:")
+        self.effect(f"br {condition}, label %exit, label %{label}{_RARE}\n{label}:")
 
     def loop(
         self, initial: Sequence[Value], body: Callable[[list[Value]], tuple[Value, list[Value]]], hoists: bool = False
@@ -191,14 +195,14 @@ class Code:
         ]
         return [self._leaving(each, inner) for each in following]
 
-    def when(self, condition: Value, otherwise: Sequence[Value], body: Callable[[], list[Value]]) -> list[Value]:
+    def when(self, condition: Value, otherwise: Sequence[Value], body: Callable[[], list[Value]], rare: bool = False) -> list[Value]:
         """The results of `body` if the scalar condition holds, or else `otherwise`."""
         outer, inner, label = self.scope, Scope(self.scope), f"b{next(self.names)}"
         with self.within(inner):
             results = body()
         merged = [Value(self, f"%v{next(self.names)}", each.dtype, each.vector, outer) for each in otherwise]
         outer.lines += [
-            f"br label %{label}.in\n{label}.in:\nbr {condition}, label %{label}, label %{label}.out\n{label}:",
+            f"br label %{label}.in\n{label}.in:\nbr {condition}, label %{label}, label %{label}.out{_RARE * rare}\n{label}:",
             *inner.lines,
             f"br label %{label}.end\n{label}.end:\nbr label %{label}.out\n{label}.out:",
             *(

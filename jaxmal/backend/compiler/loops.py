@@ -118,7 +118,7 @@ class _Loop:
         if count is not None:
             last = code.loop([code.constant(0, INT32), *self.first], counted)[1:]
         elif self.op.params.get("once"):
-            last = code.when(code.any(self.first[0]), self.first, lambda: self._trip(self.first))
+            last = code.when(code.any(self.first[0]), self.first, lambda: self._trip(self.first), self.op.params["rare"])
         else:
             last = code.when(code.any(self.first[0]), self.first, lambda: code.loop(self.first, conditional))
         emitter.mask = masks[0]
@@ -129,7 +129,7 @@ class _Loop:
         return self._arrays(last)
 
     def _trip(self, old: list[Value]) -> list[Value]:
-        if self.op.params.get("count", 1000) >= 1000 or any(op.body for op in self.body.operations):
+        if self.op.params.get("count", 1 if "once" in self.op.params else 1000) >= 1000 or any(op.body for op in self.body.operations):
             leave_if_stopped(self.code)
         if self.masked:
             self.emitter.mask = old[0]

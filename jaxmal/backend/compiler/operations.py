@@ -189,13 +189,15 @@ class Translation:
         return self._loop(with_condition(inputs[second:]), body)
 
     def _cond(self, index: Variable, inputs: list[Variable], types: list[Any], branches: Any) -> list[Variable]:
-        """Each branch is a loop of at most one trip. JAX has clamped the index."""
-        results, flag = list(map(self._empty, types)), jax.ShapeDtypeStruct((), BOOL)
+        """Each branch is a loop of at most one trip, but for one that computes nothing. JAX has clamped the index."""
+        default = next((branch for branch in branches if not branch.eqns), None)
+        results = list(map(self._empty, types)) if default is None else self._call(default, inputs)
         for number, branch in enumerate(branches):
-            taken = self._add("eq", [index, self._constant(number, index.dtype)], [flag])
 
             def body(*_: Variable, branch: Any = branch) -> list[Variable]:
                 return [self._constant(False, BOOL), *self._call(branch, inputs)]
 
-            results = self._loop([*taken, *results], body, once=True)
+            if branch is not default:
+                taken = self._add("eq", [index, self._constant(number, index.dtype)], [jax.ShapeDtypeStruct((), BOOL)])
+                results = self._loop([*taken, *results], body, once=True, rare=default is not None)
         return results

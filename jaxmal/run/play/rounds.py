@@ -1,5 +1,6 @@
 """One step of real play: what the learners see and learn, whether the actions are drawn or replayed."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jaxmal.run.stepping import apply_change
 from jaxmal.run.team import Memories, Team
 
 Index = Int[Array, ""]
+_FEW_STATES = 8
 
 
 class Players(NamedTuple):
@@ -75,10 +77,10 @@ class Round:
         self.rows[player] = new if learns.all() else where(row(jnp.asarray(learns), self.state), new, old)
 
     def finish(self, actions: tuple[Index, ...], rewards: tuple[Array, ...], following: Index) -> Players:
-        game, (_, memories, summaries, *_) = self.team.game, self.players
+        game, rules, (_, memories, summaries, _, earned) = self.team.game, self.team.rules, self.players
         ahead, summed_up = memories.read(following), summaries.read(following)
-        for player, rule in enumerate(self.team.rules):
-            transition = Transition(
+        transitions = [
+            Transition(
                 state=self.state,
                 action=actions[player],
                 reward=rewards[player],
@@ -92,13 +94,26 @@ class Round:
                 step=self.step,
                 next_summary=summed_up[player],
             )
-            self._learn(player, rule.update(self.rows[player], transition))
-
-        rows, pairs = tuple(self.rows), zip(self.players.earned, rewards, strict=True)
-        earned = tuple(None if total is None else jnp.stack(compensated_add(*total, reward)) for total, reward in pairs)
-        new = tuple(rule.summary(*pair) for rule, *pair in zip(self.team.rules, rows, self.legal, strict=True))
+            for player in range(len(rules))
+        ]
+        memories, rows = self._updated(transitions)
+        new = tuple(rule.summary(*pair) for rule, *pair in zip(rules, rows, self.legal, strict=True))
         here = where(following == self.state, new, summed_up) if game.num_states > 1 else new
-        return Players(following, memories.write(self.state, rows), summaries.write(self.state, new), here, earned)
+        pairs = zip(earned, rewards, strict=True)
+        earned = tuple(None if total is None else jnp.stack(compensated_add(*total, reward)) for total, reward in pairs)
+        return Players(following, memories, summaries.write(self.state, new), here, earned)
+
+    def _updated(self, transitions: list[Transition]) -> tuple[Table, Memories]:
+        """All memories, and those of this state. In a large table, one entry is written faster than its row."""
+        memories, pairs = self.players.memories, list(enumerate(zip(self.team.rules, transitions, strict=True)))
+        single = all(rule.change_of_taken and self.team.learns(player).all() for player, (rule, _) in pairs)
+        if single and self.team.game.num_states > _FEW_STATES and len(memories.types) == len(pairs):
+            for player, (rule, seen) in pairs:
+                memories = memories.changed(self.state, player, seen.action, functools.partial(rule.change_of_taken, transition=seen))
+            return memories, memories.read(self.state)
+        for player, (rule, seen) in pairs:
+            self._learn(player, rule.update(self.rows[player], seen))
+        return memories.write(self.state, tuple(self.rows)), tuple(self.rows)
 
 
 def _payoffs(game: Game, player: int, state: Index, actions: tuple[Index, ...]) -> Float[Array, " actions"]:
