@@ -1,6 +1,6 @@
 """Runs any JAX function over a batch, as one native function or else under `jax.vmap`. It knows nothing of games."""
 
-from jaxmal.backend.batching import run_batch
+from jaxmal.backend.batching import as_arrays, run_batch
 from jaxmal.backend.programs import Job, Mode, before
 
-__all__ = ["Job", "Mode", "before", "run_batch"]
+__all__ = ["Job", "Mode", "as_arrays", "before", "run_batch"]

@@ -18,9 +18,9 @@ from jaxmal.backend.compiler.operations import DEFINITIONS
 from jaxmal.backend.machine import aligned_empty, on_cpu
 from jaxmal.backend.native import Kernel
 from jaxmal.backend.paths import native_kernel
-from jaxmal.backend.programs import Job, Program, chosen, merged, program_for
-from jaxmal.core.axes import Shape, batch_shapes, broadcast_batch
-from jaxmal.core.checks import in_sweep
+from jaxmal.backend.programs import MOST_PROGRAMS, Job, Program, chosen, merged, program_for
+from jaxmal.core.axes import Shape, batch_shapes_of, broadcast_batch, flatten
+from jaxmal.core.checks import in_sweep, is_traced
 
 Shapes = tuple[Shape, ...]
 
@@ -31,36 +31,51 @@ def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = Fal
     With `throw` any other status is reported, by the job or to the sweep that it is in.
     With `on_host`, concrete inputs give NumPy arrays.
     """
-    leaves, structure = jax.tree.flatten(inputs)
+    leaves, structure = flatten(inputs)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-    leaves, shapes = list(map(_canonical, leaves)), tuple(batch_shapes(inputs))
-    if math.prod(batch := broadcast_batch(list(shapes))) == 0:
-        raise ValueError(f"The batch has shape {batch}, so there is nothing to run.")
-    types = tuple((leaf.shape[len(shape) :], leaf.dtype) for leaf, shape in zip(leaves, shapes, strict=True))
-    program = program_for(job, structure, types, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
-    compute = _batch.bind if traced else _on_host if on_host else _eagerly
-    swept = throw and in_sweep()
-    *outputs, _ = compute(*leaves, program=program, shapes=shapes, throw=throw and not swept)
+    leaves = [leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf) for leaf in leaves]
+    types, x64 = tuple([(leaf.shape, leaf.dtype) for leaf in leaves]), jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    program, shapes = _plan(job, structure, types, x64)
+    if traced:
+        # A game or a rule may have been built before the precision was changed.
+        leaves = [leaf.astype(each.dtype) if isinstance(leaf, np.ndarray) else leaf for leaf, each in zip(leaves, program.inputs, strict=True)]
+        swept = throw and in_sweep()
+        *outputs, _ = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw and not swept)
+    else:
+        *outputs, status = _on_host(leaves, program, shapes)
+        if not (swept := throw and status.any() and in_sweep()) and throw:
+            _check(program, status)
+        outputs = outputs if on_host else as_arrays(outputs)
     if swept:
-        checkify.check(outputs[-1].all(), "A run failed.")
+        checkify.check(jnp.all(outputs[-1]), "A run failed.")
     return program.structure.unflatten(outputs)
 
 
-def _canonical(leaf: Any) -> Any:
-    """A game or a rule may have been built before the precision was changed."""
-    if isinstance(leaf, jax.core.Tracer):
-        return leaf
-    array = np.asarray(leaf)
-    return np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype), "C")
+def as_arrays(tree: Any) -> Any:
+    """Results on the host as JAX arrays, without a copy on a CPU."""
+    if is_traced(tree):
+        return tree
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(tree, may_alias=True)
+
+
+@functools.lru_cache(MOST_PROGRAMS)
+def _plan(job: Job, structure: Any, types: tuple[Any, ...], x64: bool) -> tuple[Program, Shapes]:
+    shapes = batch_shapes_of(structure, tuple(shape for shape, _ in types))
+    if math.prod(batch := broadcast_batch(list(shapes))) == 0:
+        raise ValueError(f"The batch has shape {batch}, so there is nothing to run.")
+    own = tuple(
+        (shape[len(leading) :], jax.dtypes.canonicalize_dtype(dtype))
+        for (shape, dtype), leading in zip(types, shapes, strict=True)
+    )
+    return program_for(job, structure, own, x64), shapes
 
 
 def _launch(kernel: Kernel, program: Program, shapes: Shapes, arrays: Sequence[Any], outputs: Sequence[Any]) -> None:
     batch = broadcast_batch(list(shapes))
-    rows = {
-        shape: np.ascontiguousarray(np.broadcast_to(np.arange(size, dtype=np.int64).reshape(shape), batch))
-        for shape in set(shapes)
-        if (size := math.prod(shape)) > 1
-    }
+    rows = {shape: np.arange(size, dtype=np.int64) for shape in set(shapes) if (size := math.prod(shape)) > 1}
+    for shape in rows.keys() - {batch}:
+        rows[shape] = np.broadcast_to(rows[shape].reshape(shape), batch).ravel()
     kernel(arrays, list(map(rows.get, shapes)), outputs, math.prod(batch), program.job.unit)
 
 
@@ -70,23 +85,21 @@ def _check(program: Program, status: np.ndarray) -> np.ndarray:
     return status
 
 
-def _on_host(*leaves: Any, program: Program, shapes: Shapes, throw: bool) -> list[np.ndarray]:
+def _on_host(leaves: Sequence[Any], program: Program, shapes: Shapes) -> list[np.ndarray]:
     arrays = [np.asarray(leaf, each.dtype, "C") for leaf, each in zip(leaves, program.inputs, strict=True)]
-    if kernel := native_kernel(program, shapes, on_cpu()):
-        batch = broadcast_batch(list(shapes))
-        outputs = [aligned_empty(batch + each.shape, each.dtype) for each in program.outputs]
-        _launch(kernel, program, shapes, arrays, outputs)
-    else:
-        outputs = chunks.on_host(program, shapes, arrays)
-    if throw:
-        _check(program, outputs[-1])
+    if (kernel := native_kernel(program, shapes, on_cpu())) is None:
+        return chunks.on_host(program, shapes, arrays)
+    batch = broadcast_batch(list(shapes))
+    outputs = [aligned_empty(batch + each.shape, each.dtype) for each in program.outputs]
+    _launch(kernel, program, shapes, arrays, outputs)
     return outputs
 
 
-def _eagerly(*leaves: Any, **params: Any) -> list[Any]:
-    outputs = _on_host(*leaves, **params)
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(outputs, may_alias=True)
+def _eagerly(*leaves: Any, program: Program, shapes: Shapes, throw: bool) -> list[Any]:
+    outputs = _on_host(leaves, program, shapes)
+    if throw:
+        _check(program, outputs[-1])
+    return as_arrays(outputs)
 
 
 def _result_types(*_: Any, program: Program, shapes: Shapes, throw: bool) -> list[Any]:

@@ -1,5 +1,6 @@
 """The devices, cores and memory at hand."""
 
+import ctypes
 import functools
 import math
 import os
@@ -51,4 +52,5 @@ def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
 
 
 def address_of(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    """The first way is three times as fast, but only for arrays that may be written."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.flags.writeable and array.size else array.ctypes.data

@@ -17,6 +17,8 @@ from jaxmal.core.checks import OUTSIDE_SWEEP
 from jaxmal.core.derivatives import by_forward_mode
 
 Types = tuple[jax.ShapeDtypeStruct, ...]
+# So many are remembered, with their compiled code.
+MOST_PROGRAMS = 128
 
 
 class Mode(enum.Enum):
@@ -163,7 +165,7 @@ class Program:
         return self._derived(("gradient", varied, felt), pull, chosen(felt, self.outputs), chosen(varied, self.inputs))
 
 
-@functools.lru_cache(128)
+@functools.lru_cache(MOST_PROGRAMS)
 def program_for(job: Job, structure: Any, inputs: tuple[Any, ...], x64: bool) -> Program:
     """`inputs` are the pairs (shape, dtype) of one run's leaves."""
 

@@ -58,11 +58,11 @@ def batch_shapes(tree: Any) -> list[Shape]:
     """The leading axes of each leaf, in the order of `jax.tree.leaves`."""
     leaves, structure = jax.tree.flatten(tree)
     key = structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)
-    return list(_batch_shapes(*key))
+    return list(batch_shapes_of(*key))
 
 
 @functools.lru_cache(1024)
-def _batch_shapes(structure: Any, leaf_shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+def batch_shapes_of(structure: Any, leaf_shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
     tree = structure.unflatten(jax.ShapeDtypeStruct(shape, float) for shape in leaf_shapes)
     shapes: list[Shape] = []
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxmal.backend import run_batch
+from jaxmal.backend import as_arrays, run_batch
 from jaxmal.backend.machine import refuse_oversized
 from jaxmal.core.arrays import normalise
-from jaxmal.core.axes import batch_shape, own_axes, record
+from jaxmal.core.axes import batch_shape, own_axes, record, replace
 from jaxmal.core.checks import real_dtype, satisfied
 from jaxmal.core.closures import Closure
 from jaxmal.core.tables import where
@@ -21,7 +21,7 @@ from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import Run, Status, first_failure
 from jaxmal.run.starts import Start
 from jaxmal.run.team import Memories, Team
-from jaxmal.run.trajectory import Labels, Snapshot, State, Trajectory
+from jaxmal.run.trajectory import SERIES, Labels, Snapshot, State, Trajectory
 
 # A solver may leave a probability this far below 0 before the run counts as having left the simplex.
 _SLACK = 1e-5
@@ -113,5 +113,7 @@ def check_fits(problem: Problem, saves: int, more_per_save: int = 0) -> None:
 
 
 def trajectory(job: Run, problem: Problem, ts: Any, throw: bool) -> Trajectory:
-    results, ok = run_batch(job, problem, throw=throw)
-    return Trajectory(ts=ts, ok=ok, labels=Labels.of(problem.team.game), **results)
+    results, ok = run_batch(job, problem, throw=throw, on_host=True)
+    final, blank = results.pop("final"), dict.fromkeys(SERIES)
+    # This skips the constructor, which is slow.
+    return replace(object.__new__(Trajectory), ts=ts, _final=final, labels=Labels.of(problem.team.game), **blank | as_arrays({**results, "ok": ok}))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmal.backend import as_arrays
 from jaxmal.core.axes import Module, own_axes, replace
 from jaxmal.core.checks import as_real, is_traced
 from jaxmal.core.derivatives import variation
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     import xarray
 
 QTables = tuple[Float[Array, "... actions"] | None, ...]
+# What a trajectory may hold.
+SERIES = "policy", "q", "saved", "switches", "rewards", "frequencies"
 
 
 class QValues(Module):
@@ -112,7 +115,7 @@ class Trajectory(Module):
     """
 
     ts: Array
-    final: State
+    _final: State
     ok: Bool[Array, "..."]
     labels: Labels = eqx.field(static=True)
     policy: Any = None
@@ -122,6 +125,11 @@ class Trajectory(Module):
     rewards: Any = None
     frequencies: Any = None
 
+    @property
+    def final(self) -> State:
+        # Making its many arrays would take a third of a small call's time, so it waits until they are wanted.
+        return as_arrays(self._final)
+
     def to_xarray(self) -> "xarray.Dataset":
         """A dataset with labelled axes and a variable per player, such as `policy_0`. Save it with xarray."""
         from jaxmal.run.datasets import trajectory_dataset  # Importing xarray is slow.
@@ -129,10 +137,9 @@ class Trajectory(Module):
         return trajectory_dataset(self)
 
     def __repr__(self) -> str:
-        held = ("policy", "q", "saved", "switches", "rewards", "frequencies")
         parts = [
             f"{self.ts.shape[-1]} times",
-            "with " + ", ".join(name for name in held if getattr(self, name) is not None),
+            "with " + ", ".join(name for name in SERIES if getattr(self, name) is not None),
         ]
         if self.ok.ndim:
             parts.insert(0, f"batch {self.ok.shape}")

@@ -58,7 +58,7 @@ def source(program: Translation, lanes: int, width: int, triple: str) -> Source:
         declarations,
         *sorted(kernel.code.declarations),
         "define void @run(ptr %arguments, ptr noalias %scratch, ptr %counter, ptr %stop, ptr noalias %progress)",
-        'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" {',
+        'nounwind "tune-cpu"="generic" "min-legal-vector-width"="512" "prefer-vector-width"="512" {',
         # This aligns the whole stack frame. Otherwise each vector that is spilled would straddle two cache lines.
         "%mode = alloca i32, align 64",
         flush,
