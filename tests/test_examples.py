@@ -1,11 +1,13 @@
 """Every example runs at a small size, and so does every Python block in the README and the docs."""
 
+import doctest
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import pytest
 
@@ -62,3 +64,11 @@ def test_importing_loads_no_plotting_and_changes_no_setting():
     code += "assert not {'matplotlib', 'pandas', 'xarray'} & set(sys.modules); "
     code += "assert before.items() <= jax.config.values.items()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_examples_in_docstrings(float32):
+    runner, names = doctest.DocTestRunner(), {"jax": jax, "jm": jm}
+    for name in jm.__all__:
+        for example in doctest.DocTestFinder(recurse=False).find(getattr(jm, name), name, globs=names):
+            runner.run(example)
+    assert runner.tries and not runner.failures

@@ -13,10 +13,8 @@ import pytest
 
 import jaxmal as jm
 
-pytestmark = [
-    pytest.mark.filterwarnings("error::RuntimeWarning"),
-    pytest.mark.parametrize("rounds", [1000]),
-]
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+ROUNDS = 1000
 
 # Every payoff is 11 or more and stands once, so that it can be traced into the game.
 TEXTS = {
@@ -66,43 +64,43 @@ def payoffs(game):
 
 
 @pytest.mark.parametrize("name", TEXTS)
-def test_damaged_text_gives_only_clear_errors(tmp_path, name, rounds):
+def test_damaged_text_gives_only_clear_errors(tmp_path, name):
     rng = random.Random(0)
-    refused = sum(read(tmp_path / name, damaged(TEXTS[name], rng)) is None for _ in range(rounds))
-    assert rounds / 3 < refused < rounds
+    refused = sum(read(tmp_path / name, damaged(TEXTS[name], rng)) is None for _ in range(ROUNDS))
+    assert ROUNDS / 3 < refused < ROUNDS
 
 
 @pytest.mark.parametrize("name", TEXTS)
-def test_a_mistyped_payoff_is_refused_or_changes_that_payoff_alone(tmp_path, name, rounds):
+def test_a_mistyped_payoff_is_refused_or_changes_that_payoff_alone(tmp_path, name):
     rng, text = random.Random(0), TEXTS[name]
     before, accepted = payoffs(read(tmp_path / name, text)), 0
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         old = rng.choice(re.findall(r"(?<!\.)\b[12]\d\b", text))
         new = damaged(old, rng, [*"0189.-+e %$_x(", "", "inf", "nan"])
         if (game := read(tmp_path / name, text.replace(old, new))) is not None:
             np.testing.assert_array_equal(payoffs(game), np.where(before == int(old), float(new), before), new)
             accepted += 1
-    assert accepted > rounds / 20
+    assert accepted > ROUNDS / 20
 
 
-def test_a_stray_quotation_mark_loses_no_rows(tmp_path, rounds):
+def test_a_stray_quotation_mark_loses_no_rows(tmp_path):
     rng, text, refused = random.Random(0), TEXTS["normal.tsv"], 0
     before = payoffs(read(tmp_path / "game.tsv", text))
-    for at in rng.sample(range(len(text)), min(rounds, len(text))):
+    for at in rng.sample(range(len(text)), min(ROUNDS, len(text))):
         game = read(tmp_path / "game.tsv", text[:at] + '"' + text[at:])
         assert game is None or np.array_equal(payoffs(game), before), at
         refused += game is None
     assert refused > 30
 
 
-def test_damaged_workbooks(tmp_path, rounds):
+def test_damaged_workbooks(tmp_path):
     rng, path = random.Random(0), tmp_path / "game.xlsx"
     jm.write_game(game := read(tmp_path / "lists.csv", TEXTS["lists.csv"]), path)
     content = path.read_bytes()
     with zipfile.ZipFile(path) as archive:
         parts = {name: archive.read(name).decode() for name in archive.namelist()}
     refused = 0
-    for _ in range(rounds // 2):
+    for _ in range(ROUNDS // 2):
         # The archive's checksums leave only two outcomes for damaged bytes.
         found = read(path, damaged(content, rng, [b"", b"\0", b"\xff", b"PK"]))
         assert found is None or same(found, game)
@@ -111,11 +109,11 @@ def test_damaged_workbooks(tmp_path, rounds):
             for name, part in parts.items():
                 archive.writestr(name, damaged(part, rng, [*'<>"/AZ019-', "", "9999999"]) if name == chosen else part)
         refused += read(path, repacked.getvalue()) is None
-    assert refused > rounds / 5
+    assert refused > ROUNDS / 5
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx", ".nfg"])
-def test_any_names_come_back_or_are_refused_on_writing(tmp_path, suffix, rounds):
+def test_any_names_come_back_or_are_refused_on_writing(tmp_path, suffix):
     rng, path, written = random.Random(0), tmp_path / f"game{suffix}", 0
     pieces = [*"aA1ß", "ss", "=", "1.0", "NA", "#N/A", "_x000A_", "\ufeff", "\x85", "end", "state", *PIECES[:-1]]
     arrays = np.random.default_rng(0).dirichlet([1, 1], (3, 2, 2, 2))
@@ -124,7 +122,7 @@ def test_any_names_come_back_or_are_refused_on_writing(tmp_path, suffix, rounds)
         pair = ["".join(rng.choices(pieces, k=rng.randint(1, 3))) for _ in range(2)]
         return pair if pair[0] != pair[1] and rng.random() < 0.5 else ["one", "two"]
 
-    for _ in range(rounds // 2):
+    for _ in range(ROUNDS // 2):
         labels = {"player_names": names(), "action_names": (names(), names())}
         if suffix == ".nfg" or rng.random() < 0.3:
             game = jm.NormalFormGame(arrays[0, 0], **labels)
@@ -140,4 +138,4 @@ def test_any_names_come_back_or_are_refused_on_writing(tmp_path, suffix, rounds)
         else:
             assert same(jm.read_game(path), game), (labels, game.state_names)
             written += 1
-    assert written > rounds / 10
+    assert written > ROUNDS / 10

@@ -75,7 +75,7 @@ MODELS = [
 ]
 
 
-def first_by_default(rules):
+def named(rules):
     def name(rule):
         return type(getattr(rule, "learner", rule)).__name__
 
@@ -102,7 +102,7 @@ def assert_on_legal_simplices(paths, legal, tolerance):
         close(path.sum(-1), 1, tolerance)
 
 
-@pytest.mark.parametrize("model", first_by_default(MODELS))
+@pytest.mark.parametrize("model", named(MODELS))
 def test_three_players_with_illegal_actions(model):
     def paths(rewards, transitions, legal, policy):
         game = jm.MarkovGame(rewards, transitions, 0.8, legal=legal)
@@ -136,7 +136,7 @@ def test_three_players_with_illegal_actions(model):
 
 @pytest.mark.parametrize(
     "learner",
-    first_by_default(
+    named(
         [
             learners.WoLFPHC(0.3, 0.1, 0.4),
             learners.RegretMatching(),

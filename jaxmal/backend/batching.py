@@ -23,10 +23,12 @@ from jaxmal.core.axes import Shape, batch_shapes_of, broadcast_batch, flatten
 from jaxmal.core.checks import in_sweep, is_traced
 
 Shapes = tuple[Shape, ...]
+# The most numbers that a gradient holds only to sum them.
+_MOST_TERMS = 2**26
 
 
 def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = False) -> tuple[Any, Any]:
-    """What `vmap` would make of `job(inputs)`: its results and whether its status is 0, with the inputs' batch axes in front.
+    """`vmap` of `job(inputs)` over the inputs' batch axes: its results, and whether its status is 0.
 
     With `throw` any other status is reported, by the job or to the sweep that it is in.
     With `on_host`, concrete inputs give NumPy arrays.
@@ -38,12 +40,15 @@ def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = Fal
     program, shapes = _plan(job, structure, types, x64)
     if traced:
         # A game or a rule may have been built before the precision was changed.
-        leaves = [leaf.astype(each.dtype) if isinstance(leaf, np.ndarray) else leaf for leaf, each in zip(leaves, program.inputs, strict=True)]
+        leaves = [
+            leaf.astype(each.dtype) if isinstance(leaf, np.ndarray) else leaf
+            for leaf, each in zip(leaves, program.inputs, strict=True)
+        ]
         swept = throw and in_sweep()
         *outputs, _ = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw and not swept)
     else:
         *outputs, status = _on_host(leaves, program, shapes)
-        if not (swept := throw and status.any() and in_sweep()) and throw:
+        if not (swept := throw and bool(status.any()) and in_sweep()) and throw:
             _check(program, status)
         outputs = outputs if on_host else as_arrays(outputs)
     if swept:
@@ -170,20 +175,41 @@ def _transposed(cotangents: Any, *operands: Any, program: Program, shapes: Shape
     if not any(given):
         return [None] * len(operands)
     varied, felt = merged(moving, linear[count:], moving), merged(origin.real_outputs, given, origin.real_outputs)
-    *pulled, _ = _batch.bind(
-        *operands[:count],
-        *chosen(given, cotangents[:-1]),
-        program=origin.gradient(tuple(varied), tuple(felt)),
-        shapes=(*shapes[:count], *[batch] * sum(given)),
-        throw=throw,
-    )
+    gradient, leaves = origin.gradient(tuple(varied), tuple(felt)), [*operands[:count], *chosen(given, cotangents[:-1])]
+    pulled = _summed(gradient, leaves, (*shapes[:count], *[batch] * sum(given)), chosen(linear, shapes), throw)
+    return merged(linear, pulled, [None] * len(operands))
 
-    def summed(each: Any, shape: Shape) -> Any:
-        padded = (1,) * (len(batch) - len(shape)) + shape
-        axes = tuple(axis for axis, size in enumerate(batch) if padded[axis] != size)
-        return (each.sum(axes) if axes else each).reshape(shape + each.shape[len(batch) :])
 
-    return merged(linear, map(summed, pulled, chosen(linear, shapes)), [None] * len(operands))
+def _summed(program: Program, leaves: list[Any], shapes: Shapes, wanted: list[Shape], throw: bool) -> list[Any]:
+    """A gradient's results, each summed down to its `wanted` batch shape.
+
+    Each run has its own gradient in a game that all share, so a large batch is taken in halves.
+    """
+    batch = broadcast_batch(list(shapes))
+    shared = sum(each.size for each, shape in zip(program.outputs, wanted, strict=False) if shape != batch)
+    if math.prod(batch) * shared <= _MOST_TERMS or math.prod(batch) == 1:
+        results = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw)
+        padded = [(1,) * (len(batch) - len(shape)) + shape for shape in wanted]
+        axes = [tuple(np.flatnonzero(np.not_equal(shape, batch)).tolist()) for shape in padded]
+        sums = (each.sum(own) if own else each for each, own in zip(results, axes, strict=False))
+        return [each.reshape(shape + a.shape) for each, shape, a in zip(sums, wanted, program.outputs, strict=False)]
+    axis = int(np.argmax(batch)) - len(batch)
+
+    def own_axis(shape: Shape) -> int | None:
+        return len(shape) + axis if len(shape) >= -axis and shape[axis] > 1 else None
+
+    def half(low: int, high: int) -> list[Any]:
+        def cut(shape: Shape) -> Shape:
+            return tuple(high - low if each == own_axis(shape) else size for each, size in enumerate(shape))
+
+        parts = [
+            x if (a := own_axis(s)) is None else jax.lax.slice_in_dim(x, low, high, axis=a)
+            for x, s in zip(leaves, shapes, strict=True)
+        ]
+        return _summed(program, parts, tuple(map(cut, shapes)), list(map(cut, wanted)), throw)
+
+    halves = zip(half(0, batch[axis] // 2), half(batch[axis] // 2, batch[axis]), map(own_axis, wanted), strict=True)
+    return [first + second if a is None else jnp.concatenate([first, second], a) for first, second, a in halves]
 
 
 # A primitive, because `custom_vmap` and `custom_jvp` cannot be stacked so that both `grad(vmap)` and `vmap(grad)` work.

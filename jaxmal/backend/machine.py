@@ -53,4 +53,8 @@ def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
 
 def address_of(array: np.ndarray) -> int:
     """The first way is three times as fast, but only for arrays that may be written."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.flags.writeable and array.size else array.ctypes.data
+    return (
+        ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        if array.flags.writeable and array.size
+        else array.ctypes.data
+    )

@@ -2,12 +2,12 @@
 
 import logging
 import math
-import os
 from collections.abc import Sequence
 
 from jaxmal.backend.chunks import is_batched
-from jaxmal.backend.compiler.analysis import simplify
+from jaxmal.backend.compiler.analysis import operations_within, simplify
 from jaxmal.backend.compiler.instructions import UnsupportedError
+from jaxmal.backend.compiler.loops import length
 from jaxmal.backend.compiler.operations import Translation
 from jaxmal.backend.machine import cores
 from jaxmal.backend.native import Kernel, vector_width
@@ -16,6 +16,10 @@ from jaxmal.core.axes import Shape, broadcast_batch
 from jaxmal.core.dataflow import equations_within
 
 _LOG = logging.getLogger("jaxmal")
+# A run with a larger array goes alone, since each lane would need a copy. It uses the vectors within its arrays.
+_LARGEST_IN_LANES = 2**20
+# In the units of `loops.length`.
+_SHORT = 1000
 
 
 def native_kernel(program: Program, shapes: Sequence[Shape], on_cpu: bool) -> Kernel | None:
@@ -49,9 +53,12 @@ def _kernel(program: Program, batched: tuple[bool, ...], total: int) -> Kernel:
 
 
 def _lanes(program: Program, translation: Translation, total: int) -> int:
-    if "LANES" in os.environ:
-        return int(os.environ["LANES"])
-    width = vector_width() * 8 // program.job.dtype.itemsize
-    if total <= cores():
+    """A register's worth, or more if a step is so short that it would mostly wait for its own results."""
+    width, share = vector_width() * 8 // program.job.dtype.itemsize, math.ceil(total / cores())
+    operations = list(operations_within(translation.run))
+    largest = max((each.size for op in operations for each in op.outputs), default=0)
+    if share <= max(width // 4, 1) or largest > _LARGEST_IN_LANES:
         return 1
-    return width
+    longest = max((length(op.body) for op in operations if op.body and not op.params), default=math.inf)
+    registers = 4 if longest < _SHORT / 6 else 2 if longest < _SHORT else 1
+    return min(width * registers, max(width, 1 << share.bit_length() - 1))

@@ -11,7 +11,6 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmal.core.dataflow import NO_JUMP
 
-
 # The name of a scope in which the compiler may take it that no NaN comes up, since one would fail the run anyway. A
 # product with a constant 0 then drops out of its sum, and a maximum is a plain comparison.
 WITHOUT_NAN = "without_nan"

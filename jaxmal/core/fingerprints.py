@@ -6,7 +6,9 @@ equal lambda.
 
 import dataclasses
 import hashlib
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +17,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from jaxmal.core.axes import flatten
+
+_LIBRARIES = [f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parent.parent)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,8 +86,6 @@ def _of_array(value: Any) -> Any:
 def _of_parameter(value: Any) -> Any:
     if hasattr(value, "eqns"):
         return _of_jaxpr(getattr(value, "jaxpr", value)), tuple(map(_of_array, getattr(value, "consts", ())))
-    if hasattr(value, "debug_info"):  # A custom derivative is a new object on each trace; its source stands for it.
-        return value.debug_info.func_src_info
     return tuple(map(_of_parameter, value)) if isinstance(value, tuple) else value
 
 
@@ -98,6 +100,8 @@ def _of_jaxpr(jaxpr: Any) -> Any:
     def of_equation(equation: Any) -> Any:
         names = _TELLING.get(equation.primitive.name, sorted(equation.params))
         parameters = tuple(_of_parameter(equation.params[name]) for name in names)
+        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            parameters += (_of_derivative(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info),)
         return equation.primitive, parameters, of_atoms(_operands(equation)), of_atoms(equation.outvars)
 
     inputs = of_atoms([*jaxpr.constvars, *jaxpr.invars])
@@ -106,11 +110,16 @@ def _of_jaxpr(jaxpr: Any) -> Any:
 
 # The other parameters of these primitives are new on each trace.
 _TELLING = {
-    "custom_jvp_call": ["call_jaxpr", "jvp_jaxpr_fun"],
-    "custom_vjp_call": ["call_jaxpr", "bwd"],
+    "custom_jvp_call": ["call_jaxpr"],
+    "custom_vjp_call": ["call_jaxpr"],
     "custom_vmap_call": ["call"],
     "check": [],
 }
+
+
+def _of_derivative(source: str) -> Any:
+    """A custom derivative is not traced yet. One of a library is known by its source, and a user's matches nothing."""
+    return source if any(folder in source for folder in _LIBRARIES) else object()
 
 
 def _operands(equation: Any) -> list[Any]:

@@ -5,7 +5,7 @@ with its end held fixed.
 """
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Int
 
+from jaxmal.core.axes import flatten
 from jaxmal.core.tables import Table
 
 _CHECKPOINTS = 256
@@ -26,8 +27,10 @@ class Loop(abc.ABC):
     A state's `position` only grows. A step that leaves it where it was has been rejected.
     """
 
-    # How many of the first states the forward pass keeps, which saves replaying them.
-    remembers: ClassVar[int] = 0
+    @property
+    def remembers(self) -> bool:
+        """Whether the forward pass keeps its first states. That spares a replay, but takes memory until it comes."""
+        return False
 
     @abc.abstractmethod
     def going(self, state: Any) -> Bool[Array, ""]: ...
@@ -53,7 +56,7 @@ class Loop(abc.ABC):
 
 class _Checkpoint(NamedTuple):
     state: Any
-    count: Int[Array, ""]  # Of the steps before it.
+    steps: Int[Array, ""]  # Before it.
     reach: Array  # The position after the next step.
 
 
@@ -78,16 +81,17 @@ def _run(loop: Loop, state: Any, log: Any, stack: _Stack | None) -> tuple[Any, A
         following, entry = loop.step(state)
         kept = following.position > state.position
         if stack is not None:
-            stack = stack.pushed(_Checkpoint(state, count, following.position), kept & (count < loop.remembers))
+            stack = stack.pushed(_Checkpoint(state, count, following.position), kept & (count < _CHECKPOINTS // 2))
         return following, loop.record(log, entry), count + kept, stack
 
     return jax.lax.while_loop(lambda carry: loop.going(carry[0]), trip, (state, log, jnp.int32(0), stack))
 
 
-def _replay(loop: Loop, stack: _Stack, top: _Checkpoint, later: _Checkpoint) -> tuple[_Stack, _Checkpoint]:
-    """Go on from `top`, leaving checkpoints, to the last state before `later`."""
+def _replay(loop: Loop, stack: _Stack, later: _Checkpoint) -> tuple[_Stack, _Checkpoint]:
+    """Go on from the top checkpoint, leaving more, to the last state before `later`."""
+    stack, top = stack.popped()
     room = jnp.maximum((_CHECKPOINTS - _RESERVED - stack.size) // 2, 2)
-    stride, target = jnp.maximum((later.count - top.count + room - 1) // room, 1), later.state.position
+    stride, target = jnp.maximum((later.steps - top.steps + room - 1) // room, 1), later.state.position
 
     def trip(carry: Any) -> Any:
         stack, _, state, count, wait = carry
@@ -104,7 +108,7 @@ def _replay(loop: Loop, stack: _Stack, top: _Checkpoint, later: _Checkpoint) -> 
             jnp.where(kept, jnp.where(wait == 0, stride, wait) - 1, wait),
         )
 
-    carry = stack, top, top.state, top.count, jnp.int32(0)
+    carry = stack, top, top.state, top.steps, jnp.int32(0)
     return jax.lax.while_loop(lambda carry: carry[1].reach < target, trip, carry)[:2]
 
 
@@ -139,14 +143,14 @@ def _instantiated(cotangents: Any, primals: Any) -> Any:
 
 def _backward(residuals: Any, cotangents: Any) -> Any:
     loop, mask, first, log, last, counters, stack = residuals
-    varied, fixed = eqx.partition(loop, jax.tree.structure(loop).unflatten(mask))
+    varied, fixed = eqx.partition(loop, flatten(loop)[1].unflatten(mask))
     if stack is None:
-        start = _Checkpoint(first, jnp.int32(0), jnp.where(last.count == 1, last.reach, first.position))
+        start = _Checkpoint(first, jnp.int32(0), jnp.where(last.steps == 1, last.reach, first.position))
         stack = _Stack.of(start).pushed(start, True)
 
     def step_back(carry: Any) -> Any:
         stack, later, on_state, on_log, on_loop = carry
-        stack, now = _replay(loop, *stack.popped(), later)
+        stack, now = _replay(loop, stack, later)
         real, whole = eqx.partition(now.state, eqx.is_inexact_array)
 
         def step(varied: Any, real: Any) -> Any:

@@ -89,7 +89,9 @@ class Table:
         which, earlier = list(groups).index(real_dtype()), [n for n in groups[real_dtype()] if n < leaf]
         place = index, position + np.int32(sum(self.types[n].size for n in earlier))
         old = jax.lax.dynamic_slice(arrays[which], place, (1, 1), allow_negative_indices=False)
-        arrays[which] = jax.lax.dynamic_update_slice(arrays[which], old + change(old[0, 0]), place, allow_negative_indices=False)
+        arrays[which] = jax.lax.dynamic_update_slice(
+            arrays[which], old + change(old[0, 0]), place, allow_negative_indices=False
+        )
         return dataclasses.replace(self, arrays=tuple(arrays))
 
     def _groups(self) -> dict[np.dtype, list[int]]:
@@ -101,7 +103,10 @@ class Table:
 
     def _joined(self, tree: Any, leading: tuple[int, ...]) -> tuple[Array, ...]:
         def join(dtype: np.dtype, numbers: list[int]) -> Array:
-            parts = [_packed(jnp.asarray(leaves[n], self.types[n].dtype), dtype).reshape(*leading, self.types[n].size) for n in numbers]
+            parts = [
+                _packed(jnp.asarray(leaves[n], self.types[n].dtype), dtype).reshape(*leading, self.types[n].size)
+                for n in numbers
+            ]
             # Rows of whole vectors are moved in fewer pieces.
             width = sum(part.shape[-1] for part in parts)
             whole = 8 if width > 4 else 4 if width == 3 else 1

@@ -89,7 +89,7 @@ class MeanField(Model):
         game, legal = play.game, play.game.legal_actions(player)
         rewards = self.learner.mean_feedback(play, player)
 
-        def transitions(chance: Array, reward: Array, payoffs: Array, actions: Any, following: Array) -> Transition:
+        def transitions(chance: Array, reward: Array, payoffs: Array, actions: Any, following: Any) -> Transition:
             """Arguments broadcast to (states, own actions, outcomes)."""
             states, action, _ = np.indices(chance.shape, np.int32)
 

@@ -48,6 +48,23 @@ def accumulate(
     return _eliminate(rows, states, leak)[:, states + 1 :]
 
 
+@jax.custom_jvp
+def discounted(chain: Float[Array, "states states"], rewards: Float[Array, " states"], discount: Array) -> Array:
+    """`(I − γP)⁻¹ r`."""
+    return accumulate(discount * chain, rewards[:, None], 1 - discount)[:, 0]
+
+
+@discounted.defjvp
+def _discounted_change(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """One inverse serves all directions, where differentiating the elimination would repeat it for each."""
+    (chain, rewards, discount), (on_chain, on_rewards, on_discount) = primals, tangents
+    inverse = accumulate(discount * chain, jnp.eye(len(chain), dtype=chain.dtype), 1 - discount)
+    values = einsum("ij,j->i", inverse, rewards)
+    gaps = values - values[:, None]
+    change = on_rewards + on_discount * values + ((discount * on_chain + on_discount * chain) * gaps).sum(1)
+    return values, einsum("ij,j->i", inverse, change)
+
+
 def passages(
     chain: Float[Array, "states states"], gathered: Float[Array, "states kinds"]
 ) -> Float[Array, "target origin kinds"]:

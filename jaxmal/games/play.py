@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxmal.core.arrays import einsum, quotient
 from jaxmal.games.base import Game, check_size
-from jaxmal.games.chains import accumulate, passages, restart_rate
+from jaxmal.games.chains import discounted, passages, restart_rate
 
 
 class Play:
@@ -104,7 +104,7 @@ class Play:
 
     def values(self, player: int, discount: Array | float) -> Float[Array, " states"]:
         """`V = (I − γP)⁻¹ r̄`."""
-        return accumulate(discount * self.chain, self.rewards[:, player, None], 1 - discount)[:, 0]
+        return discounted(self.chain, self.rewards[:, player], jnp.asarray(discount, self.chain.dtype))
 
     def joint_q_values(self, player: int, discount: Array | float) -> Float[Array, "states *actions"]:
         """`Q = r + γ T V`, for each joint action."""

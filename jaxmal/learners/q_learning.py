@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import expected_maximum
+from jaxmal.core.arrays import WITHOUT_NAN, expected_maximum
 from jaxmal.core.checks import Requirement, on_host, within
 from jaxmal.learners.base import Learner, Transition
 from jaxmal.learners.exploration import Exploration, Greedy
@@ -40,7 +40,8 @@ class QLearning(Learner):
 
     def target(self, transition: Transition) -> Float[Array, ""]:
         ahead = transition.next_summary or self.summary(transition.next_memory, transition.next_legal)
-        return transition.reward + self.discount * ahead.value
+        with jax.named_scope(WITHOUT_NAN):  # In a normal form the discount is a constant 0.
+            return transition.reward + self.discount * ahead.value
 
     def _change(self, value: Float[Array, ""], transition: Transition) -> Float[Array, ""]:
         return self.learning_rate * (self.target(transition) - value)

@@ -86,7 +86,7 @@ class _Checked(Run):
         return [each.value for each in outcome[0]], outcome[1]
 
 
-def checked(results: Any, status: Int[Array, "*batch"], throw: bool = True) -> Any:
+def checked(results: Any, status: Int[Array, "*batch"], *, throw: bool = True) -> Any:
     """Results that were computed elsewhere, treated as a run's: a failure raises, or else makes them NaN."""
     if not is_traced(status) and not np.any(np.asarray(status)):
         return results

@@ -44,7 +44,7 @@ class Problem:
         return dataclasses.replace(self, team=self.as_meant().team.prepared())
 
     def as_meant(self) -> "Problem":
-        """With a discount that was rounded to float32 back at its decimal value, since 1 / (1 − γ) magnifies the gap."""
+        """With a float32 discount back at its decimal value, since 1 / (1 − γ) magnifies the rounding."""
 
         def one(path: Any, leaf: Array) -> Array:
             if not any(getattr(key, "name", "") == "discount" for key in path):
@@ -116,4 +116,10 @@ def trajectory(job: Run, problem: Problem, ts: Any, throw: bool) -> Trajectory:
     results, ok = run_batch(job, problem, throw=throw, on_host=True)
     final, blank = results.pop("final"), dict.fromkeys(SERIES)
     # This skips the constructor, which is slow.
-    return replace(object.__new__(Trajectory), ts=ts, _final=final, labels=Labels.of(problem.team.game), **blank | as_arrays({**results, "ok": ok}))
+    return replace(
+        object.__new__(Trajectory),
+        ts=ts,
+        _final=final,
+        labels=Labels.of(problem.team.game),
+        **blank | as_arrays({**results, "ok": ok}),
+    )

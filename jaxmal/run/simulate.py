@@ -119,7 +119,9 @@ class _Simulate(Run):
         advance = functools.partial(_advance, Sampler(game))
         play, (saved, means), seen = take_steps(problem, self.saves, play, advance, _observe, mode)
         players = play.players
-        final = problem.final(end(team, players.memories.whole(), clock.first + clock.count, players.state, players.earned))
+        final = problem.final(
+            end(team, players.memories.whole(), clock.first + clock.count, players.state, players.earned)
+        )
         means = {name: series[1:] for name, series in means.items()}
         return {**saved, **means, "final": final}, then(status, (False, seen))
 

@@ -125,6 +125,16 @@ class Team:
     def at(self, time: Any) -> Self:
         return self.with_rules(rule.at(time).bind(self.game, player) for player, rule in enumerate(self.rules))
 
+    def scheduled(self, time: Any) -> list[Array]:
+        return [jnp.asarray(schedule(jnp.asarray(time, float)), float) for schedule in self.schedules]
+
+    def given(self, scheduled: Sequence[Array]) -> Self:
+        """As `at`, from the schedules' values."""
+        values = iter(scheduled)
+        return self.with_rules(
+            jax.tree.map(lambda x: next(values) if callable(x) else x, self.rules, is_leaf=callable)
+        ).at(0)
+
     def init(self, arrays: Sequence[Array]) -> Memories:
         """From each player's policy or Q-values."""
         memories = tuple(jax.vmap(rule.init)(array) for rule, array in zip(self.rules, arrays, strict=True))

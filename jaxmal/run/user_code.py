@@ -66,7 +66,7 @@ def code_of(team: "Team", dtype: np.dtype) -> Code | None:
         now, game = team.at(time), team.game
         own = {player: rule for player, rule in enumerate(now.rules) if classes & set(map(type, _modules(rule)))}
         results = [rule.sample_calls(game, player, step) for player, rule in own.items()]
-        results.append([each(time) for each in team.schedules])
+        results.append(team.scheduled(time))
         results.append([each.holds for rule in own.values() for part in rule.parts() for each in part.requirements()])
         if costly and hasattr(now.rules[0], "motion"):
             now = team.prepared().at(time)

@@ -64,7 +64,7 @@ def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True
     """
     team = autonomous(dynamics, game, "find_rest_point", batched=True)
     team, start = team.prepared(), as_start(team, guess, "guess")
-    arrays = checked(*_delivered(team, start, *_find(team, start)), throw)
+    arrays = checked(*_delivered(team, start, *_find(team, start)), throw=throw)
     return tuple(QValues(array) if rule.keeps_q else array for rule, array in zip(team.rules, arrays, strict=True))
 
 

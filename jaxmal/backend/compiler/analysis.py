@@ -9,6 +9,7 @@ from jaxmal.backend.compiler.operations import Block, Operation, Translation, Va
 
 # Among up to this many rows, selecting is faster than transposing.
 _MOST_SELECTED = 3
+_ADDING = {"dynamic_update_slice": "dynamic_add", "scatter-add": "scatter-add"}
 # Their result has the same entries in the same order.
 _RESHAPES = {"reshape", "squeeze"}
 
@@ -34,6 +35,7 @@ def simplify(program: Translation) -> None:
     _prune(program)
     _count_uses(program)
     for op in [*operations_within(program.shared), *operations_within(program.run)]:
+        _fuse_update(op)
         _fuse_product(op)
     _prune(program)
     _count_uses(program)
@@ -93,6 +95,25 @@ def _count_uses(program: Translation) -> None:
         op.last_uses = [each for each in op.last_uses if not each.in_loop]
 
 
+def _fuse_update(op: Operation) -> None:
+    """The derivative of a read is an update of zeros that is then added. Adding in place spares two passes."""
+    for side, term in enumerate(op.inputs if op.name == "add_any" else ()):
+        update = term.maker
+        if update and update.name in _ADDING and term.uses == 1 and _is_zero(update.inputs[0]):
+            op.name, op.inputs, op.params = (
+                _ADDING[update.name],
+                [op.inputs[1 - side], *update.inputs[1:]],
+                update.params,
+            )
+            return
+
+
+def _is_zero(variable: Variable) -> bool:
+    if variable.maker and variable.maker.name == "broadcast_in_dim":
+        return _is_zero(variable.maker.inputs[0])
+    return variable.constant is not None and not variable.constant.any()
+
+
 def _fuse_product(op: Operation) -> None:
     """A product that is only added joins its sum. That is decided here so as not to depend on what runs share."""
     for side, term in reversed(list(enumerate(op.inputs))):
@@ -102,6 +123,7 @@ def _fuse_product(op: Operation) -> None:
                 op.name, op.inputs, op.params = "sum_of_products", product.inputs, product.params | op.params
             elif op.name in ("add", "add_any", "sub"):
                 op.params = {"negated": None if op.name != "sub" else "product" if side else "term"}
+                op.params["finite"] = "finite" in product.params
                 op.name, op.inputs = "multiply_add", [*product.inputs, op.inputs[1 - side]]
 
 
@@ -142,7 +164,9 @@ def _mark_tables(operations: list[Operation]) -> None:
             varying = any(each.varying for each in indices)
             for table in groups.get(op.inputs[0], op.inputs[:1]):
                 table.indexed |= not varying and any(each.block.depth > 1 for each in indices)
-                table.by_run |= varying and table.varying and row > 1 and table.size > max(SMALL // 2, _MOST_SELECTED * row)
+                table.by_run |= (
+                    varying and table.varying and row > 1 and table.size > max(SMALL // 2, _MOST_SELECTED * row)
+                )
 
 
 def _access(op: Operation) -> tuple[list[Variable], int]:

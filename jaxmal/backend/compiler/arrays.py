@@ -23,7 +23,7 @@ SMALL = 64
 # So are larger ones that may be constant, since their zeros and ones save whole operations.
 MOST_CONSTANTS = 256
 # The entries that one trip of a loop computes.
-_TILE = 16
+_TILE = 8
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -107,7 +107,8 @@ def repeat(code: Code, count: int, carried: list[Value], body: Callable[[Index, 
         return body(0, carried) if count else carried
 
     def trip(values: list[Value]) -> tuple[Value, list[Value]]:
-        following = body(counted(values[0], count), values[1:])
+        # This hides the counter from LLVM's strength reduction, which would take half of the time to compile.
+        following = body(counted(do.exclusive(values[0], 0), count), values[1:])
         counter = do.add(values[0], 1)
         return do.compare("ne", counter, count), [counter, *following]
 
@@ -172,7 +173,7 @@ def write(
         indices, values = list(map(locate, tile)), list(map(at, tile))
         storage.store(indices, list(map(combine, map(storage.load, indices), values)) if combine else values)
 
-    if isinstance(storage, Buffer) and array.size > SMALL // 2:
+    if isinstance(storage, Buffer) and array.size > 2 * _TILE:
         in_tiles(storage.code, shape, store, not storage.varying)
         storage.touch()
     else:

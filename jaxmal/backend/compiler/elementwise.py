@@ -26,8 +26,9 @@ def _select(which: Value, *options: Value) -> Value:
     )
 
 
-def _multiply_add(a: Value, b: Value, c: Value, *, negated: str | None = None) -> Value:
-    return do.multiply_add(do.negative(a) if negated == "product" else a, b, do.negative(c) if negated == "term" else c)
+def _multiply_add(a: Value, b: Value, c: Value, *, negated: str | None = None, finite: bool = False) -> Value:
+    add = do.finite_multiply_add if finite else do.multiply_add
+    return add(do.negative(a) if negated == "product" else a, b, do.negative(c) if negated == "term" else c)
 
 
 def _multiply(a: Value, b: Value, *, out_dtype: Any = None) -> Value:

@@ -88,7 +88,7 @@ class Emitter:
 
     def _update(self, op: Operation, inputs: list[Array]) -> Array:
         out, table = op.outputs[0], inputs.pop(0)
-        if not op.name.startswith("scatter") and inputs[0].size == out.size:
+        if op.name in ("dynamic_update_slice", "with_row") and inputs[0].size == out.size:
             return shapes.reshape(self.memory, inputs[0], out.shape)
         looped = op.name.startswith("scatter") and np.prod(inputs[0].shape[:-1]) > indexing.MOST_UNROLLED
         storage: Storage

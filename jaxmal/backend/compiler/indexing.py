@@ -36,10 +36,12 @@ def _dynamic_slice(memory: Memory, out: Variable, table: Array, *starts: Array, 
     return reshape(memory, part, out.shape)
 
 
-def _dynamic_update(memory: Memory, out: Variable, table: Storage, new: Array, *starts: Array, **_: Any) -> None:
+def _dynamic_update(
+    combine: Any, memory: Memory, out: Variable, table: Storage, new: Array, *starts: Array, **_: Any
+) -> None:
     new = reshape(memory, new, (1,) * (len(out.shape) - len(new.shape)) + new.shape)
     first = offset(_starts(out.shape, new.shape, starts), out.shape)
-    write(table, new, lambda position: first + offset(position, out.shape))
+    write(table, new, lambda position: first + offset(position, out.shape), combine)
 
 
 class _Windows:
@@ -127,8 +129,8 @@ def _scatter(
 READS: dict[str, Callable[..., Array]] = {"dynamic_slice": _dynamic_slice, "gather": _gather, "row": _dynamic_slice}
 # These get their first operand as a storage that they may change.
 UPDATES: dict[str, Callable[..., None]] = {
-    "dynamic_update_slice": _dynamic_update,
-    "with_row": _dynamic_update,
+    **dict.fromkeys(["dynamic_update_slice", "with_row"], functools.partial(_dynamic_update, None)),
+    "dynamic_add": functools.partial(_dynamic_update, do.add),
     "scatter": functools.partial(_scatter, None),
     "scatter-add": functools.partial(_scatter, do.add),
     "scatter-sub": functools.partial(_scatter, do.subtract),

@@ -12,10 +12,10 @@ from jaxmal.backend.compiler.instructions import BOOL, INT32, INT64, Code, Value
 
 
 class Term(NamedTuple):
-    """`value` lies in `range(count)`. Every address is safe because of that."""
+    """`value` lies in `range(limit)`. Every address is safe because of that."""
 
     value: Value
-    count: int
+    limit: int
     stride: int
 
 
@@ -81,12 +81,12 @@ def as_value(code: Code, index: Index) -> Value:
 
 
 def choices(terms: Sequence[Term]) -> int:
-    return math.prod(term.count for term in terms)
+    return math.prod(term.limit for term in terms)
 
 
 def cases(code: Code, terms: Sequence[Term]) -> Iterator[tuple[Value, int]]:
     """Each number that the terms can add up to, with the condition that they do."""
-    for picks in np.ndindex(*(term.count for term in terms)):
+    for picks in np.ndindex(*(term.limit for term in terms)):
         matches = [do.compare("eq", term.value, pick) for term, pick in zip(terms, picks, strict=True)]
         place = sum(term.stride * pick for term, pick in zip(terms, picks, strict=True))
         yield functools.reduce(do.both, matches, code.constant(True, BOOL)), place

@@ -78,6 +78,10 @@ class Code:
         return f"<{self.width} x {TYPES[dtype]}>" if vector else TYPES[dtype]
 
     def constant(self, number: Any, dtype: np.dtype) -> Value:
+        if type(number) is int:  # Most are offsets, and NumPy is slow on them.
+            if (number, dtype) not in self._constants:
+                self._constants[number, dtype] = self.constant(np.asarray(number), dtype)
+            return self._constants[number, dtype]
         with np.errstate(all="ignore"):
             number = np.asarray(number).astype(dtype)[()]
         key = dtype, number.tobytes()
@@ -195,14 +199,17 @@ class Code:
         ]
         return [self._leaving(each, inner) for each in following]
 
-    def when(self, condition: Value, otherwise: Sequence[Value], body: Callable[[], list[Value]], rare: bool = False) -> list[Value]:
+    def when(
+        self, condition: Value, otherwise: Sequence[Value], body: Callable[[], list[Value]], rare: bool = False
+    ) -> list[Value]:
         """The results of `body` if the scalar condition holds, or else `otherwise`."""
         outer, inner, label = self.scope, Scope(self.scope), f"b{next(self.names)}"
         with self.within(inner):
             results = body()
         merged = [Value(self, f"%v{next(self.names)}", each.dtype, each.vector, outer) for each in otherwise]
         outer.lines += [
-            f"br label %{label}.in\n{label}.in:\nbr {condition}, label %{label}, label %{label}.out{_RARE * rare}\n{label}:",
+            f"br label %{label}.in\n{label}.in:",
+            f"br {condition}, label %{label}, label %{label}.out{_RARE * rare}\n{label}:",
             *inner.lines,
             f"br label %{label}.end\n{label}.end:\nbr label %{label}.out\n{label}.out:",
             *(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from jaxmal.backend.compiler import arithmetic as do
 from jaxmal.backend.compiler import shapes
 from jaxmal.backend.compiler.arrays import SMALL, Array, copied, entries, looked_up, stored, write
+from jaxmal.backend.compiler.indexing import READS, UPDATES
 from jaxmal.backend.compiler.instructions import INT32, INT64, Code, Value
 from jaxmal.backend.compiler.operations import Block, Operation, Variable
 from jaxmal.backend.compiler.storage import Buffer, Registers
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 # A loop is written out if all its trips together have about this many instructions.
 _UNROLLED = 1500
+# From this many trips on, a loop checks whether it is to stop.
+_LONG = 1000
 
 
 def length(block: Block) -> int:
@@ -22,10 +25,12 @@ def length(block: Block) -> int:
 
     def of(op: Operation) -> int:
         if op.body:
-            return length(op.body) * (op.params["count"] if _is_unrolled(op) else 1)
+            return 0 if op.params.get("rare") else length(op.body) * (op.params["count"] if _is_unrolled(op) else 1)
         if op.name in shapes.RULES or op.name in ("row", "with_row"):
             return 0
-        size = min(max(each.size for each in op.inputs + op.outputs), 2 * SMALL)
+        # Of a table, only the part that is read or written counts.
+        touched = op.outputs if op.name in READS else op.inputs[1:] if op.name in UPDATES else op.inputs + op.outputs
+        size = min(max(each.size for each in touched), 2 * SMALL)
         return size * (20 if op.name in ("exp", "log") else 1)
 
     return sum(map(of, block.operations))
@@ -118,7 +123,9 @@ class _Loop:
         if count is not None:
             last = code.loop([code.constant(0, INT32), *self.first], counted)[1:]
         elif self.op.params.get("once"):
-            last = code.when(code.any(self.first[0]), self.first, lambda: self._trip(self.first), self.op.params["rare"])
+            last = code.when(
+                code.any(self.first[0]), self.first, lambda: self._trip(self.first), self.op.params["rare"]
+            )
         else:
             last = code.when(code.any(self.first[0]), self.first, lambda: code.loop(self.first, conditional))
         emitter.mask = masks[0]
@@ -129,7 +136,8 @@ class _Loop:
         return self._arrays(last)
 
     def _trip(self, old: list[Value]) -> list[Value]:
-        if self.op.params.get("count", 1 if "once" in self.op.params else 1000) >= 1000 or any(op.body for op in self.body.operations):
+        brief = "once" in self.op.params or self.op.params.get("count", _LONG) < _LONG
+        if not brief or any(op.body for op in self.body.operations):
             leave_if_stopped(self.code)
         if self.masked:
             self.emitter.mask = old[0]

@@ -93,12 +93,13 @@ class Translation:
         return self.constants.setdefault(key, Variable(array.shape, array.dtype, self.shared, array))
 
     def _call(self, closed: Any, arguments: Sequence[Variable]) -> list[Variable]:
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        jaxpr: Any = getattr(closed, "jaxpr", closed)
+        constants = getattr(closed, "consts", ())
         names = {var: self._constant(c, var.aval.dtype) for var, c in zip(jaxpr.constvars, constants, strict=True)}
         names.update(zip(jaxpr.invars, arguments, strict=True))
 
         def read(atom: Any) -> Variable:
-            return self._constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else names[atom]
+            return names[atom] if type(atom) is not Literal else self._constant(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
 
         for equation in jaxpr.eqns:
             names.update(zip(equation.outvars, self._equation(equation, list(map(read, equation.invars))), strict=True))
@@ -116,6 +117,8 @@ class Translation:
             with jax.enable_x64(True):  # The operands' types are settled, and must not be narrowed.
                 shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs]
                 return self._call(jax.make_jaxpr(functools.partial(DEFINITIONS[name], **params))(*shapes), inputs)
+        if name == "empty2":
+            return [self._empty(types[0])]
         if name == "scan":
             return self._scan(inputs, types, **params)
         if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:

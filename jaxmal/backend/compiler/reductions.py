@@ -19,9 +19,9 @@ from jaxmal.backend.compiler.storage import Buffer, Memory, Registers
 from jaxmal.core.axes import Shape
 
 # The most terms that are written out, in a whole reduction and in one trip of its loop.
-_UNROLLED, _PER_TRIP = 256, 48
+_UNROLLED, _PER_TRIP = 144, 24
 # Outside loops the time to compile counts for more than the time to run.
-_UNROLLED_ONCE = 48
+_UNROLLED_ONCE = 24
 _LONGEST_SORT = 512
 
 # Takes what has been gathered, and more terms: each has an index, and an entry of every operand.
@@ -35,7 +35,7 @@ def _tiles(memory: Memory, shape: Shape, terms: int, dtype: np.dtype, varying: b
         body(storage, positions(shape))
         return storage
     storage = memory.allocate(size, dtype, varying)
-    in_tiles(memory.code, shape, functools.partial(body, storage), not varying, most=10)
+    in_tiles(memory.code, shape, functools.partial(body, storage), not varying, most=5)
     storage.touch()
     return storage
 
@@ -103,7 +103,7 @@ def _plain(name: str, memory: Memory, out: Variable, array: Array, *, axes: Sequ
 
 
 def _products(memory: Memory, out: Variable, left: Array, right: Array, finite: bool = False) -> Array:
-    add = do.finite_multiply_add if finite else do.multiply_add
+    add: Any = do.finite_multiply_add if finite else do.multiply_add
 
     def step(gathered: list[Value], terms: Any) -> list[Value]:
         return [functools.reduce(lambda total, term: add(*term[1], total), terms, gathered[0])]
@@ -126,7 +126,7 @@ def _dot(memory: Memory, out: Variable, *factors: Array, dimension_numbers: Any,
         if factor.dtype != out.dtype:
             factor = mapped(functools.partial(do.convert, dtype=out.dtype), out.dtype, factor)
         aligned.append(broadcast(memory, transpose(factor, [*own_batch, *own, *own_summed]), shape, places))
-    return _products(memory, out, *aligned)
+    return _products(memory, out, aligned[0], aligned[1])
 
 
 def _arg(name: str, memory: Memory, out: Variable, array: Array, *, axes: Sequence[int], **_: Any) -> Array:

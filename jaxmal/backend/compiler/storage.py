@@ -58,6 +58,8 @@ def address(base: Value, dtype: np.dtype, step: Value | int) -> Value:
 def _split(index: Index) -> tuple[list[Term], Index]:
     """The terms that differ between lanes, and the rest."""
     terms, constant = parts(index)
+    if not any(term.value.vector for term in terms):
+        return [], index
     shared = tuple(term for term in terms if not term.value.vector)
     return [term for term in terms if term.value.vector], Sum(shared, constant) if shared else constant
 
@@ -99,6 +101,9 @@ class Registers(Storage):
     def store(self, indices: Sequence[Index], values: Sequence[Value]) -> None:
         self._spilled = None
         for (terms, constant), value in zip(map(parts, indices), values, strict=True):
+            if not terms:
+                self.values[constant] = value
+                continue
             for matches, place in cases(self.memory.code, terms):
                 self.values[constant + place] = do.select(matches, value, self.values[constant + place])
 
@@ -143,7 +148,12 @@ class Buffer(Storage):
 
     def _address(self, base: Value, index: Index) -> Value:
         terms, constant = parts(index)
-        return address(address(base, self.kept, total(self.code, terms)), self.kept, constant)
+        if terms:
+            # A row's entries share this, and working it out again for each would take most of the emitter's time.
+            if (start := self.code.scope.known.get(key := (base, self.kept, terms))) is None:
+                start = self.code.scope.known[key] = address(base, self.kept, total(self.code, terms))
+            base = start
+        return address(base, self.kept, constant)
 
     def _addresses(self, index: Index) -> list[Value]:
         """One for each lane."""
@@ -182,6 +192,8 @@ class Interleaved(Buffer):
 
     def _load(self, index: Index) -> Value:
         own, shared = _split(index)
+        if not own:
+            return self._read(self._entry(index), self.code.width)
         if choices(own) > MOST_CHOICES:
             return self._gather(self._spread(index))
         places = [self._entry(shared + place) for _, place in cases(self.code, own)]
@@ -190,11 +202,14 @@ class Interleaved(Buffer):
     def _store(self, indices: Sequence[Index], values: Sequence[Value]) -> None:
         for index, value in zip(indices, values, strict=True):
             own, shared = _split(index)
+            if not own:
+                self._write(self._entry(index), self.code.spread(value))
+                continue
             if choices(own) > MOST_CHOICES:
                 self._scatter(self._spread(index), value)
                 continue
             for matches, place in cases(self.code, own):
-                new = do.select(matches, value, self._load(shared + place)) if own else value
+                new = do.select(matches, value, self._load(shared + place))
                 self._write(self._entry(shared + place), self.code.spread(new))
                 self.touch()
 
@@ -211,7 +226,7 @@ class ByRun(Buffer):
         within = constant % row
         first = within - within % longest
         length = min(longest, 1 << (row - first - 1).bit_length())
-        start, spans = constant - within + min(first, row - length), [t.stride * (t.count - 1) for t in terms]
+        start, spans = constant - within + min(first, row - length), [t.stride * (t.limit - 1) for t in terms]
         low, high = (start + sum(end(span, 0) for span in spans) for end in (min, max))
         return (start, length) if low >= 0 and high + length <= self.size else (constant, 1)
 
@@ -286,6 +301,8 @@ class Shared(ByRun):
 
     def _load(self, index: Index) -> Value:
         own, shared = _split(index)
+        if not own:
+            return self._read(self._address(self.bases[0], index))
         if self._is_contiguous(own):
             return self._read(self._address(self.bases[0], shared), self.code.width)
         if choices(own) > MOST_CHOICES or any(term.value is self.code.lane for term in own):

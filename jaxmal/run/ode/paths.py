@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,8 +77,11 @@ class _Segment(Loop):
     stepper: Stepper
     begin: Array
     until: Array
+    alone: bool = dataclasses.field(metadata={"static": True})
 
-    remembers: ClassVar[int] = 128
+    @property
+    def remembers(self) -> bool:
+        return self.alone
 
     def going(self, walk: Walk) -> Bool[Array, ""]:
         underway = before(walk.position, jnp.maximum(self.until, self.stepper.span))
@@ -129,7 +132,7 @@ def follow(
         walk, events, _, seen = carry
         # Even a path of no length takes a step, which gives the derivatives in its times.
         least = walk.position * (1 + 4 * eps) + jnp.where(ts[-1] > 0, 0, eps**2)
-        loop = _Segment(stepper, *jax.lax.stop_gradient((walk.position, jnp.maximum(ts[-1], least))))
+        loop = _Segment(stepper, *jax.lax.stop_gradient((walk.position, jnp.maximum(ts[-1], least))), segments == 1)
         log = _Log(ts, jax.lax.empty((length, len(y)), y.dtype), jnp.int32(0), ts[0], events)
         walk, log = loop.run(walk, log, stepper.mode == Mode.REVERSE)
 
@@ -140,7 +143,11 @@ def follow(
         seen, kept = jax.lax.scan(save, seen, (ts, log.points))
         return (walk, log.events, jnp.where(walk.status == Status.OK, log.points[-1], 0), seen), kept
 
-    padded = jnp.pad(ts, (0, segments * length - len(ts)), "edge").reshape(segments, length)
-    (walk, events, last, seen), kept = jax.lax.scan(segment, (*stepper.begin(y, status), y, jnp.int32(0)), padded)
-    kept = jax.tree.map(lambda series: jax.lax.collapse(series, 0, 2)[: len(ts)], kept)
+    first = *stepper.begin(y, status), y, jnp.int32(0)
+    if segments == 1:
+        (walk, events, last, seen), kept = segment(first, ts)
+    else:
+        padded = jnp.pad(ts, (0, segments * length - len(ts)), "edge").reshape(segments, length)
+        (walk, events, last, seen), kept = jax.lax.scan(segment, first, padded)
+        kept = jax.tree.map(lambda series: jax.lax.collapse(series, 0, 2)[: len(ts)], kept)
     return kept, stepper.flow.settle(last), events, then(walk.status, (False, seen))

@@ -51,9 +51,7 @@ def error_order(solver: Any) -> float:
 
 
 def begin(solver: Any, field: Field, t: Array, y: Any) -> Any:
-    """The solver's state. That of an explicit method is the slope."""
-    if is_explicit(solver):
-        return field(t, y)
+    """The state of a solver that is not explicit. That of an explicit one is the slope, or None to compute it too."""
     return jax.tree.map(jnp.asarray, _in_diffrax(solver).init(_term(field), t, t + 1, y, None))
 
 
@@ -64,7 +62,7 @@ def step(solver: Any, field: Field, t0: Array, t1: Array, y0: Any, state: Any) -
         return y1, jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf), dense, state
     tableau, size = solver.tableau, t1 - t0
     count = tableau.num_stages
-    weights = np.array([np.pad(row, (0, count - 1 - len(row))) for row in tableau.a_lower])
+    weights = np.array([np.pad(row, (0, count - 1 - len(row))) for row in [np.zeros(0), *tableau.a_lower]])
 
     def stage(carry: Any, row: Any) -> tuple[Any, None]:
         index, weights, fraction = row
@@ -72,10 +70,11 @@ def step(solver: Any, field: Field, t0: Array, t1: Array, y0: Any, state: Any) -
         slope = field(t0 + size * fraction, y)
         return (jax.tree.map(lambda k, slope: with_row(k, index, size * slope), carry[0], slope), y, slope), None
 
+    first, state = (0, jax.tree.map(jnp.zeros_like, y0)) if state is None else (1, state)
     k = jax.tree.map(lambda slope: jnp.broadcast_to(size * slope, (count, *slope.shape)), state)
-    rows = np.arange(1, count, dtype=np.int32), jnp.asarray(weights, float), jnp.asarray(tableau.c, float)
+    rows = np.arange(count, dtype=np.int32), weights.astype(size.dtype), np.array([0, *tableau.c], size.dtype)
     # The last stage is taken at the new point.
-    k, y1, slope = jax.lax.scan(stage, (k, y0, state), rows)[0]
+    k, y1, slope = jax.lax.scan(stage, (k, y0, state), [each[first:] for each in rows])[0]
     return y1, jax.tree.map(lambda k: _combine(tableau.b_error, k), k), {"y0": y0, "y1": y1, "k": k}, slope
 
 

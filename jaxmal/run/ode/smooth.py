@@ -5,7 +5,6 @@ Without it a path at rest would take huge steps, which are exact for the path bu
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +26,8 @@ _PROBE_SLACK, _PROBE_FEED = 100, 1e-12
 
 
 class Control(NamedTuple):
-    size: Array  # Of the next step.
+    # Of the next step. One of size 0 only finds the slope, so that the field is compiled in just one place.
+    size: Array
     solver_state: Any
     probe: tuple[Point, Point] | None  # And its slope.
     turn: Array | None  # Of a schedule.
@@ -48,11 +48,6 @@ def _generic(size: int) -> Point:
     return jnp.asarray(np.random.default_rng(0).uniform(-1, 1, size), float)
 
 
-def _with_probe(flow: Flow, t: Array, both: tuple[Point, Point]) -> tuple[Point, Point]:
-    slope, change = jax.jvp(lambda y: flow.field(t, y), both[:1], both[1:])
-    return slope, jax.lax.stop_gradient(change)
-
-
 @record
 @dataclasses.dataclass(frozen=True)
 class Smooth(Stepper):
@@ -62,24 +57,22 @@ class Smooth(Stepper):
         return Walk(jnp.zeros(()), y, jnp.int32(0), status, self.first_control(self.flow, y)), None
 
     def first_control(self, flow: Flow, y: Point) -> Control:
-        zero, probe = jnp.zeros(()), None
-        if not runge_kutta.is_explicit(self.solver):
-            state, slope = runge_kutta.begin(self.solver, flow.field, zero, y), flow.field(zero, y)
-        elif self.mode == Mode.PLAIN:
-            state = slope = flow.field(zero, y)
-        else:
-            state, probe = self.probed(flow, zero, y, _generic(len(y)))
-            slope = state
-        # What a method of order 4 allows, if the speed gives the problem's time scale.
-        size = (flow.limits.rtol + flow.limits.atol) ** 0.2 / jnp.nan_to_num(abs(slope).max(), posinf=0.0)
+        zero, probed = jnp.zeros(()), self.mode != Mode.PLAIN and runge_kutta.is_explicit(self.solver)
+        probe = (_generic(len(y)), jnp.zeros_like(y)) if probed else None
         turn = first_turn(flow, self.span) if has_turns(flow) else None
-        return Control(jax.lax.stop_gradient(size), state, probe, turn)
+        return self.restarted(flow, zero, y, Control(zero, None, probe, turn))
 
-    @staticmethod
-    def probed(flow: Flow, t: Array, y: Point, probe: Point) -> tuple[Point, tuple[Point, Point]]:
-        """The slope, and the probe with its own."""
-        slope, change = _with_probe(flow, t, (y, probe))
-        return slope, (probe, change)
+    def restarted(self, flow: Flow, t: Array, y: Point, control: Control) -> Control:
+        """For a field of which nothing is known yet."""
+        if runge_kutta.is_explicit(self.solver):
+            return control._replace(size=jnp.zeros(()), solver_state=jnp.zeros_like(y))
+        state = runge_kutta.begin(self.solver, flow.field, t, y)
+        return control._replace(size=self._first_size(flow.field(t, y)), solver_state=state)
+
+    def _first_size(self, slope: Point) -> Array:
+        """What a method of order 4 allows, if the speed gives the problem's time scale."""
+        rtol, atol, _ = self.flow.limits
+        return jax.lax.stop_gradient((rtol + atol) ** 0.2 / jnp.nan_to_num(abs(slope).max()))
 
     def attempt(self, walk: Walk, until: Array, after: Walk | None) -> tuple[Walk, Any, Any]:
         trial = self.trial(self.flow, walk, walk.own, until, after)
@@ -91,43 +84,41 @@ class Smooth(Stepper):
 
     def trial(self, flow: Flow, walk: Walk, control: Control, until: Array, after: Walk | None) -> Trial:
         t, eps = jax.lax.stop_gradient(walk.position), jnp.finfo(walk.y.dtype).eps
-        smallest = 4 * eps * t + eps**3 * until
-        if control.turn is not None and after is None:
-            control = control._replace(turn=next_turn(flow, walk.y, control.turn, t, self.span))
-            until = jnp.minimum(until, flow.direction * (control.turn - flow.origin))
-        end = jnp.minimum(t + jnp.maximum(control.size, smallest), until) if after is None else after.position
+        smallest, state = 4 * eps * t + eps**3 * until, control.solver_state
+        if after is not None:
+            end, state = after.position, None if runge_kutta.is_explicit(self.solver) else state
+        else:
+            if control.turn is not None:
+                turn = next_turn(flow, walk.y, control.turn, t, self.span)
+                control, until = control._replace(turn=turn), jnp.minimum(until, flow.direction * (turn - flow.origin))
+            end = jnp.where(control.size > 0, jnp.minimum(t + jnp.maximum(control.size, smallest), until), t)
         end = jax.lax.stop_gradient(end)
         if control.probe is None or after is not None:
             solver = runge_kutta.with_tolerances(self.solver, *jax.lax.stop_gradient(flow.limits[:2]))
-            y, estimate, dense, state = runge_kutta.step(solver, flow.field, t, end, walk.y, control.solver_state)
-            error = flow.error(walk.y, y, estimate)
-            return Trial(
-                end, flow.settle(y), control._replace(solver_state=state), dense, error, end - t <= 2 * smallest
-            )
+            y, estimate, dense, state = runge_kutta.step(solver, flow.field, t, end, walk.y, state)
+            control, strain = control._replace(solver_state=state), jnp.zeros(())
+        else:
+            y, estimate, dense, control, strain = self._with_probe(flow, t, end, walk.y, control)
+        error = jnp.fmax(flow.error(walk.y, y, estimate), strain)
+        return Trial(end, flow.settle(y), control, dense, error, end - t <= 2 * smallest)
 
-        field = functools.partial(_with_probe, flow)
-        start, slopes = (walk.y, control.probe[0]), (control.solver_state, control.probe[1])
-        (y, probe), estimates, dense, slopes = runge_kutta.step(self.solver, field, t, end, start, slopes)
-        size = jnp.maximum(abs(probe).max(), 1)
-        strain = abs(estimates[1]).max() / (
-            size * jnp.minimum(_PROBE_SLACK * (flow.limits.rtol + flow.limits.atol), 1e-2)
-        )
+    def _with_probe(self, flow: Flow, t0: Array, t1: Array, y: Point, control: Control) -> tuple[Any, ...]:
+        """A step's point, error estimate, dense output and control, and the probe's error in units of its tolerance."""
+
+        def field(t: Array, both: tuple[Point, Point]) -> tuple[Point, Point]:
+            slope, change = jax.jvp(lambda y: flow.field(t, y), both[:1], both[1:])
+            return slope, jax.lax.stop_gradient(change)
+
+        assert control.probe
+        start, slopes = (y, control.probe[0]), (control.solver_state, control.probe[1])
+        (y, probe), estimates, dense, slopes = runge_kutta.step(self.solver, field, t0, t1, start, slopes)
+        size, tolerance = jnp.maximum(abs(probe).max(), 1), _PROBE_SLACK * (flow.limits.rtol + flow.limits.atol)
+        strain = jax.lax.stop_gradient(abs(estimates[1]).max() / (size * jnp.minimum(tolerance, 1e-2)))
+        renewed = probe / size + _PROBE_FEED * _generic(len(y)), slopes[1] / size
         # Where the field has no derivative, the probe starts afresh.
-        renewed = where(
-            jnp.isnan(strain),
-            (jnp.zeros_like(y),) * 2,
-            (probe / size + _PROBE_FEED * _generic(len(y)), slopes[1] / size),
-        )
-        control = control._replace(solver_state=slopes[0], probe=jax.lax.stop_gradient(renewed))
-        error = jax.lax.stop_gradient(jnp.fmax(flow.error(walk.y, y, estimates[0]), strain))
-        return Trial(
-            end,
-            flow.settle(y),
-            control,
-            {name: both[0] for name, both in dense.items()},
-            error,
-            end - t <= 2 * smallest,
-        )
+        renewed = jax.lax.stop_gradient(where(jnp.isnan(strain), (jnp.zeros_like(y),) * 2, renewed))
+        dense = {name: both[0] for name, both in dense.items()}
+        return y, estimates[0], dense, control._replace(solver_state=slopes[0], probe=renewed), strain
 
     def judged(self, walk: Walk, control: Control, trial: Trial, keep: Any) -> tuple[Walk, Control]:
         """After keeping or rejecting a trial."""
@@ -136,8 +127,9 @@ class Smooth(Stepper):
         size = taken * jnp.clip(factor, 0.2, 10.0)
         # A step that was cut short says nothing against a longer one.
         size = jnp.where((trial.error <= 1) & (taken < control.size / 2), jnp.maximum(size, control.size), size)
+        if runge_kutta.is_explicit(self.solver):
+            size = jnp.where(taken > 0, size, self._first_size(trial.control.solver_state))
         position, y, control = where(keep, trial[:3], (walk.position, walk.y, control))
         status = then(walk.status, ((trial.error <= 1) | ~trial.forced, Status.NOT_FINITE))
-        return walk._replace(position=position, y=y, status=status), control._replace(
-            size=size, turn=trial.control.turn
-        )
+        control = control._replace(size=size, turn=trial.control.turn)
+        return walk._replace(position=position, y=y, status=status), control

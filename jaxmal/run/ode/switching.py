@@ -77,7 +77,9 @@ class Switching(Smooth):
         game, rules = self.flow.team.game, self.flow.team.rules
         pattern = best_replies(game, tables)
         means = [rule.means if isinstance(rule, PiecewiseReplicator) else None for rule in rules]
-        return _Regime(pattern, tuple(each and each.of(game, pattern, k) for k, each in enumerate(means)))
+        return _Regime(
+            pattern, tuple(None if each is None else each.of(game, pattern, k) for k, each in enumerate(means))
+        )
 
     def _holding(self, regime: _Regime) -> Flow:
         pairs = zip(self.flow.team.rules, regime.held, strict=True)
@@ -108,12 +110,15 @@ class Switching(Smooth):
         margins, policy = where(keep, (margins, policy), (own.margins, own.policy))
         moved = moved._replace(
             own=own._replace(
-                control=control, margins=margins, policy=policy, reach=jnp.where(accurate, reach, own.reach)
+                control=control,
+                margins=margins,
+                policy=policy,
+                reach=jnp.where(accurate & (taken > 0), reach, own.reach),
             )
         )
 
         if after is None:
-            crossed = keep & (margins.min() < 0)
+            crossed = keep & (taken > 0) & (margins.min() < 0)
         else:
             crossed = (jnp.stack(after.own.regime.pattern) != jnp.stack(own.regime.pattern)).any()
 
@@ -139,9 +144,7 @@ class Switching(Smooth):
             nearest = values.argmin()
             delay = -variation(values[nearest]) / jax.lax.stop_gradient(rates[nearest])
             y += jax.lax.stop_gradient(before - after) * delay
-        control = walk.own.control._replace(solver_state=runge_kutta.begin(self.solver, self._holding(new).field, t, y))
-        if control.probe is not None:
-            control = control._replace(probe=self.probed(self._holding(new), t, y, control.probe[0])[1])
+        control = self.restarted(self._holding(new), t, y, walk.own.control)
         margins = jax.lax.stop_gradient(margins_of(game, tables, new.pattern))
         own = walk.own._replace(control=control, regime=new, margins=margins, reach=jnp.full((), jnp.inf))
         return walk._replace(y=y, own=own), delay

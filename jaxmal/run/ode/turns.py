@@ -39,7 +39,7 @@ def next_turn(flow: Flow, y: Point, turn: Array, t: Array, span: Array) -> Array
 
     def values(time: Array) -> Float[Array, " values"]:
         own = motion_at(flow.team, flow.memories(y), time) if flow.team.reads_time else None
-        return ravel_pytree(([jnp.asarray(each(time), t.dtype) for each in flow.team.schedules], own))[0]
+        return ravel_pytree((flow.team.scheduled(time), own))[0]
 
     def following(time: Array) -> Array:
         share = jnp.where(abs(time) < _LAST_STEP, 2 * eps, 2.0**-20)
@@ -59,6 +59,8 @@ def next_turn(flow: Flow, y: Point, turn: Array, t: Array, span: Array) -> Array
             steady = ~(abs(now - before - slope) > _CHANGE * abs(slope) + noise).any()
             return jnp.where(steady, following(time), time), now, steady
 
-        return jax.lax.while_loop(lambda c: c[2] & (elapsed(c[0]) <= span), read, (following(last), first, True))[0]
+        return jax.lax.while_loop(
+            lambda c: c[2] & (elapsed(c[0]) <= span), read, (following(last), first, jnp.array(True))
+        )[0]
 
     return jax.lax.while_loop(lambda turn: elapsed(turn) <= t * (1 + 8 * eps), search, turn)

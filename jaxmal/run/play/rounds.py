@@ -27,14 +27,17 @@ class Players(NamedTuple):
     summaries: Table
     here: tuple[Any, ...]  # The summaries of that state, which the next draws wait for.
     earned: tuple[Float[Array, " 2"] | None, ...]
+    scheduled: list[Array]  # The schedules' values, which the draws wait for too.
 
     @classmethod
     def of(cls, team: Team, start: Start, memories: Memories, state: Index, step: Index) -> "Players":
         delayed = enumerate(isinstance(rule, DelayedLearner) for rule in team.rules)
         earned = tuple(resumed(team, start, k, "earned", jnp.zeros(2)) if own else None for k, own in delayed)
         pairs = enumerate(zip(team.at(step).rules, memories, strict=True))
-        summaries = Table.of(tuple(jax.vmap(rule.summary)(rows, team.game.legal_actions(k)) for k, (rule, rows) in pairs))
-        return cls(state, Table.of(memories), summaries, summaries.read(state), earned)
+        summaries = Table.of(
+            tuple(jax.vmap(rule.summary)(rows, team.game.legal_actions(k)) for k, (rule, rows) in pairs)
+        )
+        return cls(state, Table.of(memories), summaries, summaries.read(state), earned, team.scheduled(step))
 
 
 def sampling(team: Team) -> Team:
@@ -45,7 +48,8 @@ class Round:
     """One step of one run. Making it lets delayed learners learn and fixes the policies; `finish` takes the outcome."""
 
     def __init__(self, team: Team, players: Players, step: Index) -> None:
-        self.team, self.players, self.state, self.step = team.at(step), players, players.state, step
+        self.team, self.players, self.state, self.step = team.given(players.scheduled), players, players.state, step
+        self.upcoming = team.scheduled(step + 1)
         self.legal = [self._legal(player, self.state) for player in range(len(team.rules))]
         self.rows = list(players.memories.read(self.state))
         for player, rule in enumerate(self.team.rules):
@@ -58,7 +62,11 @@ class Round:
     def draw(self, player: int, uniform: Float[Array, ""]) -> Index:
         rule, legal = self.team.rules[player], self.legal[player]
         # The shortcut knows only of games in which all actions are legal.
-        shortcut = None if getattr(self.team.game, "legal", None) else rule.draw(self.players.here[player], len(legal), uniform)
+        shortcut = (
+            None
+            if getattr(self.team.game, "legal", None)
+            else rule.draw(self.players.here[player], len(legal), uniform)
+        )
         if shortcut is None:
             return choose(self.policy[player], uniform)
         action, holds = shortcut
@@ -77,7 +85,7 @@ class Round:
         self.rows[player] = new if learns.all() else where(row(jnp.asarray(learns), self.state), new, old)
 
     def finish(self, actions: tuple[Index, ...], rewards: tuple[Array, ...], following: Index) -> Players:
-        game, rules, (_, memories, summaries, _, earned) = self.team.game, self.team.rules, self.players
+        game, rules, (_, memories, summaries, _, earned, _) = self.team.game, self.team.rules, self.players
         ahead, summed_up = memories.read(following), summaries.read(following)
         transitions = [
             Transition(
@@ -100,8 +108,10 @@ class Round:
         new = tuple(rule.summary(*pair) for rule, *pair in zip(rules, rows, self.legal, strict=True))
         here = where(following == self.state, new, summed_up) if game.num_states > 1 else new
         pairs = zip(earned, rewards, strict=True)
-        earned = tuple(None if total is None else jnp.stack(compensated_add(*total, reward)) for total, reward in pairs)
-        return Players(following, memories, summaries.write(self.state, new), here, earned)
+        earned = tuple(
+            None if total is None else jnp.stack(compensated_add(total[0], total[1], reward)) for total, reward in pairs
+        )
+        return Players(following, memories, summaries.write(self.state, new), here, earned, self.upcoming)
 
     def _updated(self, transitions: list[Transition]) -> tuple[Table, Memories]:
         """All memories, and those of this state. In a large table, one entry is written faster than its row."""
@@ -109,7 +119,9 @@ class Round:
         single = all(rule.change_of_taken and self.team.learns(player).all() for player, (rule, _) in pairs)
         if single and self.team.game.num_states > _FEW_STATES and len(memories.types) == len(pairs):
             for player, (rule, seen) in pairs:
-                memories = memories.changed(self.state, player, seen.action, functools.partial(rule.change_of_taken, transition=seen))
+                memories = memories.changed(
+                    self.state, player, seen.action, functools.partial(rule.change_of_taken, transition=seen)
+                )
             return memories, memories.read(self.state)
         for player, (rule, seen) in pairs:
             self._learn(player, rule.update(self.rows[player], seen))
