@@ -211,7 +211,12 @@ def ordered(m):
 
 def called(m):
     x = m.like(m.array().shape, float)
-    return jax.checkpoint(jax.nn.relu)(lax.optimization_barrier(x)), jax.grad(lambda y: (y * y[::-1]).sum())(x)
+    row, rows = m.index(), m.index((3,))
+
+    def total(y):
+        return (y * y[::-1]).sum() + (lax.dynamic_index_in_dim(y, row) ** 2).sum() + y[rows].sum()
+
+    return jax.checkpoint(jax.nn.relu)(lax.optimization_barrier(x)), jax.grad(total)(x)
 
 
 def scanned(m):

@@ -1,5 +1,6 @@
 """Batches: which path they take, what they reuse, and how they use the machine."""
 
+import concurrent.futures
 import gc
 import logging
 import os
@@ -290,3 +291,13 @@ def test_a_large_gradient_in_a_shared_game_is_summed_in_parts(monkeypatch):
     monkeypatch.setattr("jaxmal.backend.batching._MOST_TERMS", 30)
     for found, wanted in zip(jax.grad(outcome, (0, 1))(*point), expected, strict=True):
         close(found, wanted, 1e-12)
+
+
+def test_users_threads_can_make_the_same_first_call_at_once():
+    def run(count):
+        return jm.iterate(dynamics.Sarsa(0.1), GAME, jm.random_policy(GAME, KEY, count), 17, save_every=3).policy[0]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(run, [1, 40] * 4))
+    for count, result in zip([1, 40] * 4, results, strict=True):
+        np.testing.assert_array_equal(result, run(count))

@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from jax import lax
-from random_programs import DTYPES, PIECES, awkward, random_program
+from random_programs import DTYPES, awkward, random_program
 
 from jaxmal.backend import before
 from jaxmal.backend.compiler import elementwise, emitter, indexing
@@ -153,14 +153,15 @@ def test_random_programs(seed):
 def test_every_primitive_of_the_compiler_is_among_those_tested():
     pair = [np.zeros(1)] * 2
     programs = [(exact, [np.zeros(1, dtype)] * 2, [True] * 2) for dtype in "fi"] + [(rounded, pair, [True] * 2)]
-    programs += [(lambda x, y: [before(x, y), jax.grad(lambda x: x * x)(x), lax.empty((), float)], pair, [True] * 2)]
+    programs += [
+        (lambda x, y: [before(x, y), jax.grad(lambda x: jnp.sin(x) + x)(x), lax.empty((), float)], pair, [True] * 2)
+    ]
     seen = set()
     for program in programs + list(map(random_program, SEEDS)):
         translation = translated(*program)[0]
         seen |= {op.name for block in (translation.shared, translation.run) for op in operations_within(block)}
     only_in_newer_jax = {"fmuladd", "log2", "one_minus_square", "polynomial"}
-    assert {*elementwise.FUNCTIONS, *emitter.RULES, *indexing.UPDATES} - seen - only_in_newer_jax <= {"add_any"}
-    assert len(PIECES) <= len(SEEDS)
+    assert {*elementwise.FUNCTIONS, *emitter.RULES, *indexing.UPDATES} - seen - only_in_newer_jax == set()
 
 
 def test_primitives_that_newer_versions_of_jax_add():

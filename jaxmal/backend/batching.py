@@ -86,7 +86,7 @@ def _launch(kernel: Kernel, program: Program, shapes: Shapes, arrays: Sequence[A
 
 def _check(program: Program, status: np.ndarray) -> np.ndarray:
     if status.any():
-        program.job.report(status)
+        program.job.report(np.asarray(status))
     return status
 
 

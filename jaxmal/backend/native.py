@@ -58,11 +58,9 @@ class Kernel:
     def __init__(self, program: Translation, lanes: int) -> None:
         self.lanes = lanes
         self.source: Source = source(program, lanes, lanes if lanes > 1 else vector_width(), _host()[0])
-
-    @functools.cached_property
-    def _function(self) -> Any:
+        # The machine code lives as long as its engine.
         self._engine = _engine(self.source.text)
-        return _SIGNATURE(self._engine.get_function_address("run"))
+        self._function = _SIGNATURE(self._engine.get_function_address("run"))
 
     def __call__(
         self,

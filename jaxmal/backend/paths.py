@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections.abc import Sequence
 
 from jaxmal.backend.chunks import is_batched
@@ -16,6 +17,8 @@ from jaxmal.core.axes import Shape, broadcast_batch
 from jaxmal.core.dataflow import equations_within
 
 _LOG = logging.getLogger("jaxmal")
+# Emitting code marks the translation, which users' threads may share.
+_COMPILING = threading.RLock()
 # A run with a larger array goes alone, since each lane would need a copy. It uses the vectors within its arrays.
 _LARGEST_IN_LANES = 2**20
 # In the units of `loops.length`.
@@ -43,12 +46,13 @@ def _kernel(program: Program, batched: tuple[bool, ...], total: int) -> Kernel:
     inner = [e.params["shapes"] for e in equations_within(program.jaxpr.jaxpr) if e.primitive.name == "jaxmal_batch"]
     if total < 2 * cores() * vector_width() and any(math.prod(broadcast_batch(list(s))) > total for s in inner):
         raise UnsupportedError("the batches within it fill more lanes than it would")
-    if (key := ("translation", batched)) not in program.cache:
-        simplify(translation := Translation(program.jaxpr, batched))
-        program.cache[key] = translation
-    lanes = _lanes(program, program.cache[key], total)
-    if ("kernel", batched, lanes) not in program.cache:
-        program.cache["kernel", batched, lanes] = Kernel(program.cache[key], lanes)
+    with _COMPILING:
+        if (key := ("translation", batched)) not in program.cache:
+            simplify(translation := Translation(program.jaxpr, batched))
+            program.cache[key] = translation
+        lanes = _lanes(program, program.cache[key], total)
+        if ("kernel", batched, lanes) not in program.cache:
+            program.cache["kernel", batched, lanes] = Kernel(program.cache[key], lanes)
     return program.cache["kernel", batched, lanes]
 
 
