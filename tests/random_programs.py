@@ -214,7 +214,7 @@ def called(m):
     row, rows = m.index(), m.index((3,))
 
     def total(y):
-        return (y * y[::-1]).sum() + (lax.dynamic_index_in_dim(y, row) ** 2).sum() + y[rows].sum()
+        return (y * y[::-1]).sum() + (lax.dynamic_index_in_dim(y, row) ** 2).sum() + y[row].sum() + y[rows].sum()
 
     return jax.checkpoint(jax.nn.relu)(lax.optimization_barrier(x)), jax.grad(total)(x)
 

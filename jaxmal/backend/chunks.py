@@ -84,6 +84,10 @@ def on_host(program: Program, shapes: Sequence[Shape], arrays: Sequence[np.ndarr
     batch, batched, available = broadcast_batch(list(shapes)), is_batched(shapes), devices()
     total = math.prod(batch)
     count = min(max(cores(), len(available)) if on_cpu() else len(available), total)
+    names = {equation.primitive.name for equation in equations_within(program.jaxpr.jaxpr)}
+    if on_cpu() and any(hasattr(jax.lax.linalg, f"{name}_p") for name in names):
+        # LAPACK's calls wait for XLA's own threads, and would wait for ever if all of those were in such a call.
+        count = 1
     size = _chunk_size(program, batched, total, count)
     outputs = [aligned_empty((total, *each.shape), each.dtype) for each in program.outputs]
     starts, finished, stopped = iter(range(0, total, size)), list[int](), threading.Event()

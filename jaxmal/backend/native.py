@@ -9,6 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from jaxmal.backend.compiler.analysis import operations_within
 from jaxmal.backend.compiler.kernel import Source, source
 from jaxmal.backend.compiler.operations import Translation
 from jaxmal.backend.machine import HOST_MEMORY, address_of, aligned_empty, cores
@@ -17,6 +18,8 @@ from jaxmal.backend.threads import in_threads
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
 # 64-bit numbers in a cache line. Threads keep what they write that far apart.
 _LINE = 8
+# Fewer operations than this take less time than waking a thread.
+_BRIEF = 4 * 10**6
 
 
 @functools.cache
@@ -56,7 +59,10 @@ class Kernel:
     """A program compiled for this CPU, with `lanes` runs advancing together."""
 
     def __init__(self, program: Translation, lanes: int) -> None:
-        self.lanes = lanes
+        self.lanes, operations = lanes, [*operations_within(program.shared), *operations_within(program.run)]
+        # About how many operations a run takes, if that is known.
+        loops = any(op.body and op.params.get("count", math.inf) > 1 for op in operations)
+        self._work = math.inf if loops else sum(each.size for op in operations for each in op.inputs + op.outputs)
         self.source: Source = source(program, lanes, lanes if lanes > 1 else vector_width(), _host()[0])
         # The machine code lives as long as its engine.
         self._engine = _engine(self.source.text)
@@ -91,5 +97,7 @@ class Kernel:
             board[1] = 1
             return True
 
+        if total * self._work < _BRIEF:
+            return work(0)
         tasks = [functools.partial(work, thread) for thread in range(threads)]
         in_threads(tasks, stop, done, total, unit)

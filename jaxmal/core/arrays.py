@@ -1,7 +1,7 @@
 """Small numerical helpers that rules and games share."""
 
-import math
-import string
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,24 +25,21 @@ def weighted_sum(weights: Float[Array, "*terms"], values: Float[Array, "..."]) -
 def einsum(formula: str, left: Array, right: Array) -> Array:
     """A contraction in full precision; GPUs would otherwise round the products to TF32.
 
-    A short one is a product and a sum, which is faster to trace, and XLA's batched products are slow on tiny matrices.
+    A short one is written out, because XLA's batched products are slow on tiny matrices.
     """
     operands, result = formula.split("->")
     names = operands.split(",")
-    if "..." in formula:
-        own = max(array.ndim - len(each) + 3 for array, each in zip((left, right), names, strict=True) if "..." in each)
-        *names, result = (each.replace("...", string.ascii_uppercase[:own]) for each in (*names, result))
     sizes = dict(zip(names[0] + names[1], left.shape + right.shape, strict=True))
-    summed = [name for name in sizes if name not in result]
-    if math.prod(sizes[name] for name in summed) > 4:
+    summed, *more = [name for name in sizes if name not in result]
+    if more or sizes[summed] > 4:
         return jnp.einsum(formula, left, right, precision=jax.lax.Precision.HIGHEST)
-    order = [*summed, *result]
 
-    def aligned(array: Array, own: str) -> Array:
+    def terms(array: Array, own: str) -> Sequence[Array]:
+        order = summed + result
         array = array.transpose(sorted(range(array.ndim), key=lambda axis: order.index(own[axis])))
-        return jax.lax.expand_dims(array, [axis for axis, name in enumerate(order) if name not in own])
+        return jnp.unstack(jax.lax.expand_dims(array, [axis for axis, name in enumerate(order) if name not in own]))
 
-    return (aligned(left, names[0]) * aligned(right, names[1])).sum(tuple(range(len(summed))))
+    return functools.reduce(jax.lax.add, map(jnp.multiply, terms(left, names[0]), terms(right, names[1])))
 
 
 def expectation(policy: Float[Array, "... actions"], values: Float[Array, "... actions"]) -> Float[Array, "... 1"]:

@@ -4,6 +4,8 @@ The elimination only adds, multiplies and divides non-negative numbers (Grassman
 reducible chains keep all their digits.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -31,9 +33,12 @@ def _eliminate(
         # The columns of the states that are gone are left as they are, and are never used again.
         own = jnp.where(column <= k, 0, row(rows, k))
         own = own * (1 / (own[:states].sum(0) + leak * own[states]))
-        return with_row(rows + jax.lax.dynamic_slice_in_dim(rows, k, 1, 1, allow_negative_indices=False) * own, k, own)
+        rows += jax.lax.dynamic_slice_in_dim(rows, k, 1, 1, allow_negative_indices=False) * own
+        return jnp.where(column[:states, None] == k, own, rows) if isinstance(k, int) else with_row(rows, k, own)
 
-    return jax.lax.fori_loop(0, count, substitute, rows)
+    if count > 3:  # Written out, XLA would repeat the earlier steps in every later kernel.
+        return jax.lax.fori_loop(0, count, substitute, rows)
+    return functools.reduce(lambda rows, k: substitute(k, rows), range(count), rows)
 
 
 def accumulate(
