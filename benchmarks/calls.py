@@ -1,6 +1,6 @@
 """Time every public run and analysis call, first and warm, with peak memory. Arguments select rows by substring.
 
-Each cell is measured in a new process, in float32.
+Each cell is measured in a new process, under JAX's default precision.
 """
 
 import multiprocessing

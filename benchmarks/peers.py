@@ -162,8 +162,8 @@ def users_learner():
     return run(Mine(0.01)), run(jm.learners.Automata(0.01)), "the built-in `Automata`", 1
 
 
-def collusion_in_225_states():
-    stage, steps, seeds = jm.games.pricing(15), 100_000, np.arange(32, dtype=np.uint64) * np.uint64(2**40)
+def collusion_in_225_states(runs, steps):
+    stage, seeds = jm.games.pricing(15), np.arange(runs, dtype=np.uint64) * np.uint64(2**40)
     game, start = (
         jm.with_memory(stage, 1, discount=0.95),
         np.full((2, 225, 15), 5, np.float32) + np.arange(15, dtype=np.float32) / 100,
@@ -180,7 +180,7 @@ def collusion_in_225_states():
     return (
         ours,
         lambda: collusion(np.array(stage.payoffs, np.float32), start, seeds, steps, *numbers),
-        "a two-thread Numba loop",
+        "a two-thread Numba loop" if runs > 1 else "that loop",
         1,
     )
 
@@ -209,7 +209,8 @@ TASKS = {
     "`jit(vmap(solve))`, 30×30, 256 games": lambda: users_vmap(30, 256, True),
     "sweep of 200,000 runs": sweep_of_200_000_runs,
     "a user's learner": users_learner,
-    "collusion in 225 states, 32 runs": collusion_in_225_states,
+    "collusion in 225 states, 32 runs": lambda: collusion_in_225_states(32, 10**5),
+    "collusion in 225 states, one run of 10⁶ steps": lambda: collusion_in_225_states(1, 10**6),
     "all equilibria of ten 10×10 games": all_equilibria_of_ten_10x10_games,
 }
 for name, task in TASKS.items():

@@ -115,7 +115,7 @@ class Program:
                 return converted(results, self.x64)
             return [result.astype(known.dtype) for result, known in zip(results, self.known_outputs, strict=True)]
 
-        with jax.enable_x64(self.has_float64):
+        with jax.enable_x64(self.has_float64), jax.disable_jit(False):
             return jax.make_jaxpr(run, axis_env=OUTSIDE_SWEEP)(*self.inputs)
 
     @functools.cached_property
