@@ -239,6 +239,39 @@ def test_pulses_are_seen_backwards_under_greedy_play_and_by_gradients():
     )
 
 
+def test_a_gradient_in_the_first_time_leaves_the_jumps_where_they_are():
+    def end(ts):
+        return jm.solve(dynamics.ActorCritic(lambda t: 0.01 + 0.1 * pulse(5, 2)(t)), STAG_HUNT, LEANING, ts).policy[0][
+            :, 0
+        ]
+
+    ts = np.array([1.5, 6.0, 9.0])
+    close(jax.jacrev(end)(ts), truth.finite_differences(end, ts, 1e-3), 2e-6)
+
+
+@pytest.mark.parametrize(
+    "model", [dynamics.PiecewiseReplicator(samples=64), MeanField(QLearning(0.1, EpsilonGreedy(0.1), discount=0.5))]
+)
+def test_a_second_derivative_through_switches_is_refused(model):
+    def end(time):
+        start = list(map(jm.QValues, MIXED)) if model.keeps_q else MIXED
+        return jm.solve(model, paper_game("PD"), start, jnp.array([0, time])).policy[0][-1, 0, 0]
+
+    with pytest.raises(TypeError, match="only first derivatives"):
+        jax.eval_shape(jax.hessian(end), 1.0)
+
+
+def test_a_smooth_rule_may_guard_against_infinities():
+    class Soft(dynamics.Dynamics):
+        def velocity(self, x, f, legal):
+            return jnp.exp(f - jax.nn.logsumexp(f)) - x
+
+    def slope(model):
+        return jax.grad(lambda time: jm.solve(model, STAG_HUNT, LEANING, jnp.array([0, time])).policy[0][-1, 0])(1.0)
+
+    close(slope(Soft()), slope(dynamics.Logit(1.0)), 1e-9)
+
+
 def test_a_gradient_in_the_time_of_a_jump_is_refused():
     def end(begin):
         return jm.solve(dynamics.ActorCritic(lambda t: 0.1 * (t > begin)), STAG_HUNT, LEANING, [0, 10]).policy[0][-1, 0]

@@ -72,8 +72,10 @@ def test_gradients_of_solve():
     close(jax.jacfwd(lambda numbers: outcome(numbers, adjoint=diffrax.ForwardMode()))(numbers), expected, 1e-6)
 
 
-def test_gradient_of_a_long_path_with_many_saves():
+def test_gradient_of_a_long_path_with_many_saves(monkeypatch):
     """Thousands of steps, so the backward pass has to refine its checkpoints twice. The path never settles."""
+    monkeypatch.setattr("jaxmal.core.loops._NUMBERS", 0)
+    monkeypatch.setattr("jaxmal.core.loops._LEAST_CHECKPOINTS", 64)
 
     def outcome(numbers):
         game = jm.NormalFormGame([numbers[0] * GAME.payoffs[0], GAME.payoffs[1]])

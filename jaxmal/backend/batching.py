@@ -76,12 +76,12 @@ def _plan(job: Job, structure: Any, types: tuple[Any, ...], x64: bool) -> tuple[
     return program_for(job, structure, own, x64), shapes
 
 
-def _launch(kernel: Kernel, program: Program, shapes: Shapes, arrays: Sequence[Any], outputs: Sequence[Any]) -> None:
+def _launch(kernel: Kernel, unit: str | None, shapes: Shapes, arrays: Sequence[Any], outputs: Sequence[Any]) -> None:
     batch = broadcast_batch(list(shapes))
     rows = {shape: np.arange(size, dtype=np.int64) for shape in set(shapes) if (size := math.prod(shape)) > 1}
     for shape in rows.keys() - {batch}:
         rows[shape] = np.broadcast_to(rows[shape].reshape(shape), batch).ravel()
-    kernel(arrays, list(map(rows.get, shapes)), outputs, math.prod(batch), program.job.unit)
+    kernel(arrays, list(map(rows.get, shapes)), outputs, math.prod(batch), unit)
 
 
 def _check(program: Program, status: np.ndarray) -> np.ndarray:
@@ -96,7 +96,7 @@ def _on_host(leaves: Sequence[Any], program: Program, shapes: Shapes) -> list[np
         return chunks.on_host(program, shapes, arrays)
     batch = broadcast_batch(list(shapes))
     outputs = [aligned_empty(batch + each.shape, each.dtype) for each in program.outputs]
-    _launch(kernel, program, shapes, arrays, outputs)
+    _launch(kernel, program.job.unit, shapes, arrays, outputs)
     return outputs
 
 
@@ -127,7 +127,7 @@ def _lowered(context: Any, *operands: Any, program: Program, shapes: Shapes, thr
 
         def call(_: Any, outputs: Any, *leaves: Any) -> None:
             outputs = list(map(np.asarray, outputs))
-            _launch(kernel, program, shapes, list(map(np.asarray, leaves)), outputs)
+            _launch(kernel, None, shapes, list(map(np.asarray, leaves)), outputs)
             if throw:
                 _check(program, outputs[-1])
 
@@ -155,7 +155,7 @@ def _add_batch_axis(leaves: Any, axes: Any, *, shapes: Shapes, **params: Any) ->
 
 
 def _derivative(leaves: Any, tangents: Any, *, program: Program, shapes: Shapes, throw: bool) -> Any:
-    program.job.check_derivative()
+    program.job.check_derivative(first=program.known_outputs is None)
     results = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw)
     varied = tuple(type(each) is not ad.Zero and each.dtype != jax.dtypes.float0 for each in tangents)
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]

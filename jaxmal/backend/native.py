@@ -74,9 +74,12 @@ class Kernel:
         rows: Sequence[np.ndarray | None],
         outputs: Sequence[np.ndarray],
         total: int,
-        unit: str,
+        unit: str | None,
     ) -> None:
-        """Fill `outputs`. For each input that runs do not share, `rows` has the row that belongs to each run."""
+        """Fill `outputs`. For each input that runs do not share, `rows` has the row that belongs to each run.
+
+        `unit` is that of the progress bar. Without one, the caller need not stay free for the bar or for Ctrl-C.
+        """
         given = [array for pair in zip(inputs, rows, strict=True) for array in pair if array is not None]
         arrays = [*given, *self.source.constants, *outputs]
         arguments = np.array([total, *map(address_of, arrays)], np.uint64)
@@ -97,7 +100,7 @@ class Kernel:
             board[1] = 1
             return True
 
-        if total * self._work < _BRIEF:
+        if total * self._work < _BRIEF or (unit is None and threads == 1):
             return work(0)
         tasks = [functools.partial(work, thread) for thread in range(threads)]
-        in_threads(tasks, stop, done, total, unit)
+        in_threads(tasks, stop, done, total, unit or "run")

@@ -49,8 +49,8 @@ class Job(abc.ABC):
         """Raise, for statuses that are not all 0."""
         raise NotImplementedError
 
-    def check_derivative(self) -> None:  # noqa: B027
-        """Raise if there is none."""
+    def check_derivative(self, first: bool) -> None:  # noqa: B027
+        """Raise if there is no first derivative, or no higher one."""
 
 
 def before(done: Any, total: Any) -> Bool[Array, ""]:

@@ -21,7 +21,7 @@ NO_JUMP = "no_jump"
 _LINEAR = """add add_any broadcast_in_dim concatenate convert_element_type copy cumsum dynamic_slice
     dynamic_update_slice gather neg pad reduce_sum reshape rev scatter scatter-add select_n slice
     split squeeze stack sub transpose unstack"""
-_JUMPING = "atan2 ceil eq floor ge gt le lt ne nextafter pure_callback reduce_precision rem round sign"
+_JUMPING = "atan2 ceil eq floor ge gt le lt ne nextafter reduce_precision rem round sign"
 
 
 def dependence(function: Callable[..., Any], varied: Any) -> Dependence:
@@ -54,7 +54,13 @@ def _propagate(jaxpr: Any, inputs: list[Any]) -> list[int]:
             levels.update(zip(equation.outvars, _propagate(inner[0], operands), strict=True))
         elif any(operands):
             nested = [level for each in inner for level in _propagate(each, _at_worst(each, operands))]
-            levels.update(dict.fromkeys(equation.outvars, max(_combine(equation, operands), *operands, *nested)))
+            level = max(_combine(equation, operands), *operands, *nested)
+            # Whole numbers can follow real ones only in jumps. Whether a number is finite does not change along a path.
+            varied = any(_is_real(atom) and own for atom, own in zip(equation.invars, operands, strict=True))
+            rounds = varied and not inner and equation.primitive.name != "is_finite" and not _is_exempt(equation)
+            levels.update(
+                {out: Dependence.JUMPS if rounds and not _is_real(out) else level for out in equation.outvars}
+            )
     return read(jaxpr.outvars)
 
 
@@ -65,15 +71,16 @@ def _at_worst(jaxpr: Any, operands: list[int]) -> list[int]:
     return [Dependence.CONTINUOUS * (level > 0 or _is_real(v)) for v, level in zip(jaxpr.invars, operands, strict=True)]
 
 
+def _is_exempt(equation: Any) -> bool:
+    return NO_JUMP in str(equation.source_info.name_stack)
+
+
 def _combine(equation: Any, operands: list[int]) -> Dependence:
     name = equation.primitive.name
-    if NO_JUMP in str(equation.source_info.name_stack):
+    if _is_exempt(equation):
         return Dependence.CONTINUOUS
-    # Whole numbers can follow real ones only in jumps, and a sort moves what it carries along in jumps.
-    varied = [atom for atom, level in zip(equation.invars, operands, strict=True) if level]
-    rounds = any(map(_is_real, varied)) and not all(map(_is_real, equation.outvars))
-    loops = name in ("scan", "while", "cond", "remat2", "custom_vjp_call", "jaxmal_batch")
-    if name in _JUMPING.split() or (rounds and not loops) or (name == "sort" and len(operands) > 1):
+    # A sort moves what it carries along in jumps.
+    if name in _JUMPING.split() or (name == "sort" and len(operands) > 1):
         return Dependence.JUMPS
     scales = (name in ("mul", "dot_general") and not all(operands)) or (name == "div" and not operands[1])
     return Dependence.AFFINE if scales or name in _LINEAR.split() else Dependence.CONTINUOUS

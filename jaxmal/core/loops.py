@@ -16,7 +16,8 @@ from jaxtyping import Array, Bool, Int
 from jaxmal.core.axes import flatten
 from jaxmal.core.tables import Table
 
-_CHECKPOINTS = 256
+# A run's checkpoints hold about this many numbers, but there are never fewer than the least.
+_NUMBERS, _LEAST_CHECKPOINTS = 2**14, 256
 # Each replay leaves half of the free checkpoints to later ones. The last of them halve any number of steps down to 1.
 _RESERVED = 32
 
@@ -66,7 +67,12 @@ class _Stack(NamedTuple):
 
     @classmethod
     def of(cls, first: _Checkpoint) -> "_Stack":
-        return cls(Table.empty(_CHECKPOINTS, first), jnp.int32(0))
+        size = sum(jnp.size(leaf) for leaf in jax.tree.leaves(first))
+        return cls(Table.empty(max(_NUMBERS // size, _LEAST_CHECKPOINTS), first), jnp.int32(0))
+
+    @property
+    def capacity(self) -> int:
+        return len(self.table.arrays[0])
 
     def pushed(self, checkpoint: _Checkpoint, really: Any) -> "_Stack":
         return _Stack(self.table.write(self.size, checkpoint), self.size + really)
@@ -81,7 +87,7 @@ def _run(loop: Loop, state: Any, log: Any, stack: _Stack | None) -> tuple[Any, A
         following, entry = loop.step(state)
         kept = following.position > state.position
         if stack is not None:
-            stack = stack.pushed(_Checkpoint(state, count, following.position), kept & (count < _CHECKPOINTS // 2))
+            stack = stack.pushed(_Checkpoint(state, count, following.position), kept & (count < stack.capacity // 2))
         return following, loop.record(log, entry), count + kept, stack
 
     return jax.lax.while_loop(lambda carry: loop.going(carry[0]), trip, (state, log, jnp.int32(0), stack))
@@ -90,26 +96,23 @@ def _run(loop: Loop, state: Any, log: Any, stack: _Stack | None) -> tuple[Any, A
 def _replay(loop: Loop, stack: _Stack, later: _Checkpoint) -> tuple[_Stack, _Checkpoint]:
     """Go on from the top checkpoint, leaving more, to the last state before `later`."""
     stack, top = stack.popped()
-    room = jnp.maximum((_CHECKPOINTS - _RESERVED - stack.size) // 2, 2)
-    stride, target = jnp.maximum((later.steps - top.steps + room - 1) // room, 1), later.state.position
+    room, target = jnp.maximum((stack.capacity - _RESERVED - stack.size) // 2, 2), later.state.position
+    # Checkpoints lie a power of 2 apart, counted from the end, so that runs in neighbouring lanes replay together.
+    stride = 1 << (32 - jax.lax.clz(jnp.maximum(later.steps - top.steps - 1, 0) // room))
 
     def trip(carry: Any) -> Any:
-        stack, _, state, count, wait = carry
+        stack, _, state, steps = carry
         following = loop.step(state)[0]
         # Rounding may differ from the forward pass, so it is the position that counts, and not the number of steps.
-        now = _Checkpoint(state, count, jnp.where(loop.going(following), following.position, target))
-        kept = following.position > state.position
-        due = kept & (wait == 0) & (now.reach < target) & (stack.size < _CHECKPOINTS - 1)
-        return (
-            stack.pushed(now, due),
-            now,
-            following,
-            count + kept,
-            jnp.where(kept, jnp.where(wait == 0, stride, wait) - 1, wait),
+        now = _Checkpoint(state, steps, jnp.where(loop.going(following), following.position, target))
+        kept, due = (
+            following.position > state.position,
+            (steps == top.steps) | ((later.steps - steps) & (stride - 1) == 0),
         )
+        stack = stack.pushed(now, kept & due & (now.reach < target) & (stack.size < stack.capacity - 1))
+        return stack, now, following, steps + kept
 
-    carry = stack, top, top.state, top.steps, jnp.int32(0)
-    return jax.lax.while_loop(lambda carry: carry[1].reach < target, trip, carry)[:2]
+    return jax.lax.while_loop(lambda carry: carry[1].reach < target, trip, (stack, top, top.state, top.steps))[:2]
 
 
 @jax.tree_util.register_static

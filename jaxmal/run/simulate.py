@@ -97,7 +97,7 @@ class _Simulate(Run):
     saves: int
     record: bool
 
-    def check_derivative(self) -> None:
+    def check_derivative(self, first: bool) -> None:
         raise TypeError(
             "simulate has no derivative, because it would leave out the effect on the sampled choices. "
             "Differentiate dynamics.MeanField(learner) under solve or iterate instead."

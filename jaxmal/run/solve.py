@@ -16,7 +16,7 @@ from jaxmal.core.axes import replace
 from jaxmal.core.checks import as_count, as_numbers, enforce, finite, is_traced, on_host, positive, real_dtype, within
 from jaxmal.core.closures import Closure
 from jaxmal.core.dataflow import Dependence, dependence
-from jaxmal.core.derivatives import without_derivative
+from jaxmal.core.derivatives import variation, without_derivative
 from jaxmal.dynamics.piecewise import PiecewiseReplicator
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.policies import as_users_see
@@ -110,6 +110,10 @@ class _Solve(Run):
     stepper: type
     options: tuple[Any, ...]
 
+    def check_derivative(self, first: bool) -> None:
+        if not first and self.stepper is not Smooth:
+            raise TypeError("A path with switches has only first derivatives.")
+
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
         problem = problem.prepared()
         team, ts = problem.team, problem.clock
@@ -122,7 +126,11 @@ class _Solve(Run):
             team = _without_moving_jumps(team)
             status = then(status, (~moves_off_a_tie(team, memories), Status.NO_DERIVATIVE))
         flow, y = Flow.of(team, memories, ts[0], direction, problem.options)
-        elapsed = direction * (ts - ts[0])
+        if mode != Mode.PLAIN and _jumps_in_time(team):
+            # A later start must not take the jumps along. It is the same as a start further back along the path.
+            flow = dataclasses.replace(flow, origin=jax.lax.stop_gradient(ts[0]))
+            y -= direction * variation(ts[0]) * jax.lax.stop_gradient(flow.field(jnp.zeros(()), y))
+        elapsed = direction * (ts - flow.origin)
 
         def observe(t: Array, y: Array) -> Any:
             return problem.observe(flow.memories(y), flow.time(t))
@@ -130,6 +138,10 @@ class _Solve(Run):
         stepper = self.stepper(flow, jax.lax.stop_gradient(elapsed[-1]), mode, *self.options)
         saved, last, switches, status = follow(stepper, y, status, elapsed, observe)
         return {**saved, "final": problem.final(end(team, flow.memories(last), ts[-1])), "switches": switches}, status
+
+
+def _jumps_in_time(team: Team) -> bool:
+    return team.reads_time or dependence(team.scheduled, jnp.zeros(())) == Dependence.JUMPS
 
 
 def _without_moving_jumps(team: Team) -> Team:
