@@ -101,6 +101,7 @@ class Kernel:
             return True
 
         if total * self._work < _BRIEF or (unit is None and threads == 1):
-            return work(0)
-        tasks = [functools.partial(work, thread) for thread in range(threads)]
-        in_threads(tasks, stop, done, total, unit or "run")
+            work(0)
+        else:
+            tasks = [functools.partial(work, thread) for thread in range(threads)]
+            in_threads(tasks, stop, done, total, unit or "run")
