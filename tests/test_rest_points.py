@@ -163,13 +163,15 @@ def test_lyapunov_exponents_at_a_corner_and_in_chaos():
         [-1, -3],
         1e-6,
     )
-    k = np.array([[1], [2], [20]])
+    # Rounding decides how long one chaotic orbit clings to a regular one, so each start has seven copies close by.
+    k = (np.array([1, 2, 20]) + 1e-9 * np.arange(7)[:, None]).reshape(-1, 1)
     start = np.hstack([0 * k + 0.5, 0.01 * k, 0.5 - 0.01 * k]), [0.5, 0.25, 0.25]
     regular, chaotic = (
         jm.lyapunov_exponents(Replicator(), jm.games.rock_paper_scissors(tie=tie), start, 5000) for tie in (0, 0.5)
     )
     close(chaotic + chaotic[:, ::-1], 0, 5e-3)
-    assert abs(regular).max() < 5e-3 and chaotic[:2, 0].min() > 0.02 and chaotic[2, 0] < 5e-3
+    largest = np.reshape(chaotic[:, 0], (7, 3))
+    assert abs(regular).max() < 5e-3 and np.median(largest[:, :2], 0).min() > 0.02 and largest[:, 2].max() < 5e-3
 
 
 @pytest.mark.parametrize(
