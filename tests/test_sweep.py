@@ -114,7 +114,8 @@ def test_devices_and_processes_do_not_change_sampled_results(tmp_path):
 
 def test_progress_shows_only_for_long_work_on_a_screen(monkeypatch, capsys):
     def run():
-        jm.sweep(lambda x: x, {"x": np.arange(100.0)})
+        # Work that is sure to be brief stays in the caller's thread, without a bar. A loop may be long.
+        jm.sweep(lambda x: jax.lax.while_loop(lambda y: y < 100, lambda y: y + 1, x), {"x": np.arange(100.0)})
         return capsys.readouterr().err
 
     monkeypatch.setitem(sys.modules, "ipykernel", sys)
