@@ -92,20 +92,20 @@ def in_libm(name: str, *operands: Value) -> Value:
     return operands[0].code.call(name + "f" * (operands[0].dtype.itemsize == 4), *operands)
 
 
-def both(a: Value, other: Number) -> Value:
-    b = a.like(other)
+def _bitwise(name: str, function: np.ufunc, a: Value, b: Value, decided_by_ones: bool) -> Value:
+    """A constant of all zeros or all ones either decides the result, or leaves the other operand as it is."""
     for first, second in (a, b), (b, a):
         if first.constant is not None and (not first.constant or not ~first.constant):
-            return second if first.constant else first
-    return _binary("and", np.bitwise_and, a, b)
+            return first if bool(first.constant) == decided_by_ones else second
+    return _binary(name, function, a, b)
+
+
+def both(a: Value, other: Number) -> Value:
+    return _bitwise("and", np.bitwise_and, a, a.like(other), decided_by_ones=False)
 
 
 def either(a: Value, other: Number) -> Value:
-    b = a.like(other)
-    for first, second in (a, b), (b, a):
-        if first.constant is not None and (not first.constant or not ~first.constant):
-            return first if first.constant else second
-    return _binary("or", np.bitwise_or, a, b)
+    return _bitwise("or", np.bitwise_or, a, a.like(other), decided_by_ones=True)
 
 
 def exclusive(a: Value, other: Number) -> Value:
