@@ -1,90 +1,117 @@
-"""Time a million runs of each job on a GPU, beside plain JAX and a CUDA kernel (which needs CuPy).
+"""Check a GPU against the CPU, then time the standard jobs on it, beside plain JAX and hand-written CUDA kernels.
 
-On a CPU it runs small and without CUDA. Only the end of each path is kept.
+Name jobs as JOB or JOB:ACTIONS:STATES. Only the end of each path is kept. Without a GPU it times nothing, and gives
+only each kernel's registers and spills.
 """
 
 import argparse
+import os
 import re
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from cuda.pathfinder import find_nvidia_binary_utility
 from problems import AUTOMATA_RATE, EPSILON, LEARNING, ODES, Q_RATE, STEPS, TS, Problem
-from timing import TOLERANCES, at_accuracy, best_of, in_agreement
+from timing import TOLERANCES, at_accuracy, best_of, in_agreement, seconds
 
-import jaxmal as jm
+from jaxmal.backend import paths
+from jaxmal.backend.driver import device_address
+from jaxmal.backend.gpu import GpuKernel
 
-ON_GPU, ENDS = jax.default_backend() == "gpu", TS[[0, -1]]
+HERE, ENDS = Path(__file__).parent, TS[[0, -1]]
+JOBS = [*ODES, *LEARNING, "replicator:5", "state-coupled:2:4", "q-model:10", "q-learners:10", "automata:2:10"]
 
 
 def in_cuda(problem):
-    import cupy
+    from cuda import core
 
-    runs, _, states, actions = problem.starts.shape
-    code = cupy.RawModule(
-        code=Path(__file__).with_suffix(".cu").with_stem("kernels").read_text("utf-8"),
-        options=(f"-DN={actions}", f"-DS={states}"),
+    (gpu := core.Device(0)).set_current()
+    stream, (runs, _, states, actions) = gpu.create_stream(), problem.starts.shape
+    kind = 0 if problem.name in ODES else LEARNING.index(problem.name)
+    options = core.ProgramOptions(
+        arch=f"sm_{gpu.arch}", define_macro=[("N", str(actions)), ("S", str(states)), ("KIND", str(kind))]
     )
-    rewards, transitions, starts = map(cupy.asarray, (problem.rewards, problem.transitions, problem.starts))
-    seeds = cupy.asarray(np.random.default_rng(0).integers(2**32, size=runs, dtype=np.uint32))
+    code = core.Program((HERE / "kernels.cu").read_text("utf-8"), "c++", options).compile("cubin")
+    kernel = code.get_kernel("ode" if problem.name in ODES else "learn")
+    rewards, transitions, starts = map(jnp.asarray, (problem.rewards, problem.transitions, problem.starts))
+    seeds = jax.random.bits(jax.random.key(2), (runs,), np.uint32).block_until_ready()
 
     def launch(steps):
-        ends, rate = starts.copy(), AUTOMATA_RATE if problem.name == "automata" else Q_RATE
+        ends, rate = starts.copy().block_until_ready(), AUTOMATA_RATE if problem.name == "automata" else Q_RATE
         if problem.name in ODES:
-            name, rest = "ode", (np.int32(runs), np.int32(steps), np.float64(TS[-1]))
+            rest = np.int32(runs), np.int32(steps), np.float64(TS[-1])
         else:
-            name, rest = (
-                "learn",
-                (seeds, *np.int32([runs, STEPS, LEARNING.index(problem.name)]), *np.float32([rate, EPSILON])),
-            )
-        code.get_function(name)((-(-runs // 128),), (128,), (rewards, transitions, ends, *rest))
-        cupy.cuda.runtime.deviceSynchronize()
-        return jax.numpy.from_dlpack(ends)
+            rest = device_address(seeds), *np.int32([runs, STEPS]), *np.float32([rate, EPSILON])
+        grid = core.LaunchConfig(grid=-(-runs // 128), block=128)
+        core.launch(stream, grid, kernel, *map(device_address, (rewards, transitions, ends)), *rest)
+        stream.sync()
+        return ends
 
     return launch
 
 
 def compare(problem):
+    """Seconds for the first call, and each contender's warm time."""
     contenders = {"jaxmal": problem.in_jaxmal(ENDS), "plain JAX": problem.in_plain_jax(ENDS[1:])}
-    contenders |= {"CUDA": in_cuda(problem)} if ON_GPU else {}
+    first, contenders["CUDA"] = seconds(lambda: contenders["jaxmal"](1e-7)), in_cuda(problem)
     if problem.name in LEARNING:
-        return best_of(in_agreement(problem, contenders), 3)
-    truth = problem.as_array(contenders["plain JAX"](1e-12))
-    contenders["jaxmal"] = lambda tolerance, run=contenders["jaxmal"]: tuple(x[:, 1:] for x in run(tolerance))
-    ladders = {"CUDA": np.round(25 * 1.4 ** np.arange(16)).astype(int)}
-    return best_of(
-        {name: at_accuracy(problem, run, truth, ladders.get(name, TOLERANCES)) for name, run in contenders.items()}, 3
-    )
+        return first, best_of(in_agreement(problem, contenders | {"float32": problem.in_jaxmal(dtype=np.float32)}), 3)
+    truth, ladders = problem.as_array(contenders["CUDA"](5000)), {"CUDA": np.round(10 * 1.2 ** np.arange(30))}
+    timed = {n: at_accuracy(problem, run, truth, ladders.get(n, TOLERANCES[2:])) for n, run in contenders.items()}
+    return first, best_of(timed, 3)
 
 
-def kernels_per_trip(problem):
-    """The fused kernels in each loop body of the compiled program, most first."""
-    text = jax.jit(problem.in_jaxmal(ENDS)).lower(1e-7).compile().as_text()
-    bodies = set(re.findall(r"body=(%[\w.\-]+)", text))
-    return sorted(
-        (block.count(" fusion(") for block in text.split("\n\n") if block.strip().split(" ")[0] in bodies), reverse=True
-    )
+def resources(name, size):
+    """Registers, and bytes of spills, on an H100."""
+    with mock.patch.object(paths, "Kernel", wraps=paths.Kernel) as made:
+        Problem.random(name, *size, runs=2).in_jaxmal(ENDS)(1e-7)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "run.ptx").write_text(GpuKernel(made.call_args.args[0], 2**36).ptx)
+        command = [Path(find_nvidia_binary_utility("nvcc")).with_name("ptxas"), "-v", "-arch=sm_90", "run.ptx"]
+        report = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+    return [re.search(rf"(\d+) {words}", report)[1] for words in ("registers", "bytes spill stores")]
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--runs", type=int, default=2**20 if ON_GPU else 2**9)
-runs = parser.parse_args().runs
-print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {runs:,} runs")
-for name in (*ODES, *LEARNING):
-    jax.config.update("jax_enable_x64", name in ODES)
-    times = compare(Problem.random(name, runs=runs))
-    others = "".join(
-        f"; {other} takes {time / times['jaxmal']:.2f}×" for other, time in times.items() if other != "jaxmal"
-    )
-    print(
-        f"{name}: {times['jaxmal'] * 1e3:,.1f} ms{others}; "
-        f"kernels by loop: {kernels_per_trip(Problem.random(name, runs=256))}",
-        flush=True,
-    )
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=JOBS)
+    parser.add_argument("--runs", type=int, default=2**20)
+    parser.add_argument("--unchecked", action="store_true", help="skip the comparison with the CPU")
+    options = parser.parse_args()
+    os.environ["JAXMAL_GPU_KERNELS"] = "1"
+    # The tests' processes share the GPU with this one.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if not (on_gpu := jax.default_backend() == "gpu"):
+        print("JAX has no GPU, so nothing is timed.")
+    elif not options.unchecked:
+        tests = ["tests/test_gpu.py", "tests/test_compiler.py", "-n", str(min(os.cpu_count(), 8))]
+        subprocess.run([sys.executable, "-m", "pytest", *tests], cwd=HERE.parent, check=True)
+    columns = ["Job", "Actions", "States", "Registers", "Spills"]
+    if on_gpu:
+        print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {options.runs:,} runs")
+        columns += ["First call", "jaxmal", "plain JAX", "CUDA", "CUDA, against float32"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for name, *size in (job.split(":") for job in options.jobs):
+        jax.config.update("jax_enable_x64", name in ODES)
+        problem = Problem.random(name, *(size := list(map(int, size))), runs=options.runs if on_gpu else 2)
+        cells = []
+        if on_gpu:
+            first, times = compare(problem)
+            cells = [
+                f"{first:.1f} s",
+                f"{times['jaxmal'] * 1e3:,.1f} ms",
+                f"{times['plain JAX'] / times['jaxmal']:.1f}×",
+            ]
+            cells += [f"{times['CUDA'] / times[ours]:.2f}×" if ours in times else "" for ours in ("jaxmal", "float32")]
+        cells = [name, *map(str, problem.starts.shape[:1:-1]), *resources(name, size), *cells]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
-jax.config.update("jax_enable_x64", True)
-game = jm.games.two_state_prisoners_dilemma()
-starts = jm.random_policy(game, jax.random.key(0), runs)
-model = jm.dynamics.PiecewiseReplicator(max_switches=16)
-times = best_of({"piecewise": lambda: jm.solve(model, game, starts, ENDS, rtol=1e-7, atol=1e-7, throw=False).policy}, 3)
-print(f"piecewise: {times['piecewise'] * 1e3:,.1f} ms")
+
+if __name__ == "__main__":
+    main()

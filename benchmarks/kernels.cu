@@ -1,4 +1,4 @@
-// Baselines for gpu.py: one thread per run, with everything in registers. N actions and S states are macros.
+// Baselines for gpu.py: one thread per run, with everything in registers. N actions, S states and KIND are macros.
 // Arrays are laid out as in problems.py.
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 #define SIZE (2 * S * N)
@@ -80,9 +80,9 @@ __device__ inline float uniform(unsigned& seed) {
   return (((bits >> 22) ^ bits) >> 8) * (1.0f / (1 << 24));
 }
 
-// `kind` is 0 for the Q-learning model, 1 for Q-learners and 2 for automata.
+// KIND is 0 for the Q-learning model, 1 for Q-learners and 2 for automata.
 extern "C" __global__ void learn(const float* R, const float* T, float* runs, const unsigned* seeds, int count, int steps,
-                                 int kind, float rate, float epsilon) {
+                                 float rate, float epsilon) {
   int run = blockIdx.x * blockDim.x + threadIdx.x;
   if (run >= count) return;
   unsigned seed = seeds[run];
@@ -92,17 +92,17 @@ extern "C" __global__ void learn(const float* R, const float* T, float* runs, co
   EACH(s, S) visited[s] = -1;
   for (int t = 0; t < steps; t++) {
     int act[2] = {};
-    if (kind < 2) {
+    if (KIND < 2) {
       EACH(k, 2) {
         float top = m[k][0][0];
         EACH(a, N) if (m[k][0][a] > top) top = m[k][0][a], act[k] = a;
-        if (kind == 1) {
+        if (KIND == 1) {
           float u = uniform(seed);
           if (u < epsilon) act[k] = min(int(u / epsilon * N), N - 1);
         }
       }
       EACH(k, 2) EACH(a, N) {
-        if (kind == 1) {
+        if (KIND == 1) {
           if (a == act[k]) m[k][0][a] += rate * (REWARD(k, 0, act[0], act[1]) - m[k][0][a]);
           continue;
         }

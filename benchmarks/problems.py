@@ -39,7 +39,7 @@ class Problem:
             rewards = np.array(jm.games.no_pure_equilibrium().payoffs)[:, None] / 4  # Its paths never settle.
         return cls(name, *(array.astype(dtype) for array in (rewards, transitions, starts)))
 
-    def in_jaxmal(self, ts=TS) -> Callable:
+    def in_jaxmal(self, ts=TS, dtype=np.float64) -> Callable:
         """A function of the tolerance that returns each player's paths, or Q-values."""
         stateless = self.name not in ("state-coupled", "automata")
         game = jm.NormalFormGame(self.rewards[:, 0]) if stateless else jm.MarkovGame(self.rewards, self.transitions)
@@ -47,7 +47,7 @@ class Problem:
         if self.name in ODES:
             model = jm.dynamics.Replicator() if stateless else jm.dynamics.StateCoupledReplicator()
             return lambda tolerance: jm.solve(model, game, start, ts, rtol=tolerance, atol=tolerance).policy
-        options = {"steps": STEPS, "save_every": STEPS}
+        options = {"steps": STEPS, "save_every": STEPS, "dtype": dtype}
         if self.name == "automata":
             return lambda _: (
                 jm.simulate(jm.learners.Automata(AUTOMATA_RATE), game, start, key=jax.random.key(0), **options).policy

@@ -28,7 +28,7 @@ def at_accuracy(problem, function, truth, ladder=TOLERANCES):
     """`function` at its cheapest setting that puts 99.9% of the runs within 1e-6 of `truth`."""
     for setting in ladder:
         paths = problem.as_array(function(setting))
-        if np.quantile(abs(paths - truth[: len(paths)]).max((1, 2, 3, 4)), 0.999) <= 1e-6:
+        if np.quantile(abs(paths[:, -truth.shape[1] :] - truth[: len(paths)]).max((1, 2, 3, 4)), 0.999) <= 1e-6:
             return lambda setting=setting: function(setting)
     raise RuntimeError("A contender never came within 1e-6.")
 

@@ -1,9 +1,32 @@
+import emulated_gpu
 import jax
 import matplotlib
 import pytest
 
+from jaxmal.backend import paths
+
 jax.config.update("jax_enable_x64", True)
 matplotlib.use("Agg")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-on-gpu", action="store_true", help="give every test the `gpu` fixture")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Even the smallest batch goes to the GPU, which is emulated if JAX has none."""
+    monkeypatch.setattr(paths, "_RUNS_PER_CORE", 0)
+    monkeypatch.setenv("JAXMAL_GPU_KERNELS", "1")
+    undo = jax.clear_caches if jax.default_backend() == "gpu" else emulated_gpu.install(monkeypatch)
+    yield
+    undo()
+
+
+@pytest.fixture(autouse=True)
+def _all_on_gpu(request):
+    if request.config.getoption("--all-on-gpu"):
+        request.getfixturevalue("gpu")
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from truth import KEY, close, paper_game, slides
 
 import jaxmal as jm
 from jaxmal import dynamics, learners
-from jaxmal.backend import native, paths, programs, threads
+from jaxmal.backend import native, programs, threads
 from jaxmal.dynamics import MeanField
 
 GAME, START = jm.games.stag_hunt(), ([0.9, 0.1], [0.6, 0.4])
@@ -52,24 +52,6 @@ def test_runs_are_native_and_depend_on_their_own_inputs_only(name, paths_taken):
     np.testing.assert_array_equal(JOBS[name]([x[0] for x in STARTS]), batch[:, 0])
     np.testing.assert_array_equal(jax.jit(JOBS[name])([x[:9] for x in STARTS]), batch[:, :9])
     assert all_native(paths_taken()) and "in 1 lanes" in paths_taken()[1] and "in 1 lanes" not in paths_taken()[0]
-
-
-@pytest.mark.parametrize("name", JOBS)
-def test_xla_gives_the_same(name, monkeypatch, paths_taken, float32):
-    """That is the path of a GPU, and here it has to compute in float64 while JAX does not."""
-
-    def outcome(starts):
-        return JOBS[name](starts)[0][:, -1, 0, 0].sum()
-
-    few = [x[:3].astype(np.float32) for x in STARTS]
-    functions = [JOBS[name]] + [jax.jit(jax.grad(outcome))] * (name in ("smooth", "iterate"))
-    expected = [function(few) for function in functions]
-    assert all_native(paths_taken())
-    jax.clear_caches()
-    monkeypatch.setattr("jaxmal.backend.batching.native_kernel", lambda *given: paths.native_kernel(*given[:2], False))
-    for function, wanted in zip(functions, expected, strict=True):
-        close(function(few), wanted, 2e-7)
-        assert "XLA, because the device is not a CPU" in paths_taken()[-1]
 
 
 def test_an_unknown_primitive_goes_to_xla_and_still_reports_failures(paths_taken):
@@ -213,6 +195,7 @@ def test_compiled_code_is_dropped_beyond_a_bound():
     point = jm.solve(dynamics.Replicator(), GAME, START, [0]).final
     for number in range(programs.MOST_PROGRAMS + 20):
         jm.iterate(learners.Fixed(), GAME, point, 0, save=lambda now, number=number: number + now.t)
+    jax.clear_caches()  # What earlier tests compiled under `jit` keeps its kernels.
     gc.collect()
     assert sum(type(each) is native.Kernel for each in gc.get_objects()) <= programs.MOST_PROGRAMS + 10
 

@@ -1,22 +1,28 @@
 """Generated code means what `jax.vmap` means. These tests call the compiler itself, so XLA cannot stand in for it."""
 
+import emulated_gpu
 import jax
 import jax.numpy as jnp
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from emulated_gpu import Address
 from jax import lax
 from random_programs import DTYPES, awkward, random_program
 
-from jaxmal.backend import before
+from jaxmal.backend import before, driver, gpu
 from jaxmal.backend.compiler import elementwise, emitter, indexing
 from jaxmal.backend.compiler.analysis import operations_within, simplify
 from jaxmal.backend.compiler.instructions import UnsupportedError
 from jaxmal.backend.compiler.kernel import source
 from jaxmal.backend.compiler.operations import Translation
+from jaxmal.backend.gpu import GpuKernel
+from jaxmal.backend.machine import address_of
 from jaxmal.backend.native import Kernel, optimised
+from jaxmal.core.placement import on_the_cpu
 
-LANES = [1, 4, 8, 16]
+GPU = "a thread each"
+LANES = [1, 4, 8, 16, GPU]
 GUARD = 64
 
 
@@ -27,13 +33,36 @@ def translated(function, arrays, batched):
     return translation, closed.out_avals
 
 
+def on_gpu(translation, arrays, batched, spans, total):
+    """Or on its emulation, where each thread's IR runs on the CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        if jax.default_backend() != "gpu":
+            emulated_gpu.replace_driver(patch)
+        kernel, rows = GpuKernel(translation, 2**30), jnp.arange(total, dtype=np.int32)
+        workspace = [jnp.full(each.shape, 0xAB, each.dtype) for each in kernel.workspace(total)]
+        inputs, results = jax.block_until_ready(([*map(jnp.array, arrays)], [*map(jnp.array, spans)], rows, workspace))[
+            :2
+        ]
+        guarded = [Address(driver.device_address(each) + GUARD) for each in results]
+        stream = driver.Stream(0)
+        kernel(
+            stream, inputs, [rows if own else None for own in batched], guarded + workspace, total, gpu._boards(1)[0]
+        )
+        for target, array in zip(arrays + spans, inputs + results, strict=True):
+            stream.copy(address_of(target), driver.device_address(array), target.nbytes)
+        stream.wait()
+
+
 def compiled(function, arrays, batched, lanes):
     """The results lie between guards, which show a write out of bounds. The inputs have to stay as they are."""
     total, copies = len(arrays[batched.index(True)]), [np.array(array) for array in arrays]
     translation, types = translated(function, arrays, batched)
     spans = [np.full(2 * GUARD + total * each.size * each.dtype.itemsize, 0xAB, np.uint8) for each in types]
     outputs = [span[GUARD:-GUARD].view(a.dtype).reshape(total, *a.shape) for span, a in zip(spans, types, strict=True)]
-    Kernel(translation, lanes)(copies, [np.arange(total) if own else None for own in batched], outputs, total, "run")
+    if lanes == GPU:
+        on_gpu(translation, copies, batched, spans, total)
+    else:
+        Kernel(translation, lanes)(copies, [np.arange(total) if b else None for b in batched], outputs, total, "run")
     assert all((span[:GUARD] == 0xAB).all() and (span[-GUARD:] == 0xAB).all() for span in spans)
     assert all(copy.tobytes() == array.tobytes() for copy, array in zip(copies, arrays, strict=True))
     return outputs
@@ -41,7 +70,8 @@ def compiled(function, arrays, batched, lanes):
 
 def oracle(function, arrays, batched):
     mapped = jax.jit(jax.vmap(function, [0 if own else None for own in batched]))
-    return jax.tree.leaves(mapped.lower(*arrays).compile({"xla_backend_optimization_level": 0})(*arrays))
+    with on_the_cpu():
+        return jax.tree.leaves(mapped.lower(*arrays).compile({"xla_backend_optimization_level": 0})(*arrays))
 
 
 def assert_same(got, expected, ulps=0, signed_zeros=True):
@@ -119,7 +149,7 @@ def test_folded_constants_give_what_variables_do(dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_functions_that_round(dtype):
     values = np.array([0, -0.0, 0.3, -0.3, 1, -1, 2.5, -2.5, 7, np.inf, -np.inf, np.nan], dtype)
-    check(rounded, all_pairs(values), [True, True], [1, 8], ulps=16)
+    check(rounded, all_pairs(values), [True, True], [1, 8, GPU], ulps=16)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -147,7 +177,7 @@ SEEDS = range(48)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_programs(seed):
     """Their floats are small whole numbers, infinities and NaN, so the order of a sum cannot matter."""
-    check(*random_program(seed), [LANES[seed % 4], LANES[(seed + 1 + seed // 4 % 3) % 4]], signed_zeros=False)
+    check(*random_program(seed), [LANES[seed % 4], LANES[(seed + 1 + seed // 4 % 3) % 4], GPU], signed_zeros=False)
 
 
 def test_every_primitive_of_the_compiler_is_among_those_tested():
@@ -184,7 +214,7 @@ def test_a_table_is_read_before_and_after_its_update(shape):
     rng = np.random.default_rng(0)
     arrays = [rng.integers(5, size=(21, *shape)).astype(float), rng.integers(-2, shape[0] + 2, (21, 7))]
     check(function, arrays, [True, True])
-    check(function, [arrays[0][0], arrays[1]], [False, True], [8])
+    check(function, [arrays[0][0], arrays[1]], [False, True], [8, GPU])
 
 
 def test_tables_that_swap_places_or_share_a_start():

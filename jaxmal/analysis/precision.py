@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxmal.core.checks import is_traced, real_dtype
+from jaxmal.core.placement import on_the_cpu
 from jaxmal.games.base import Game
 from jaxmal.learners.rule import Rule
 
@@ -62,7 +63,8 @@ def in_float64(analysis: Callable[Arguments, Result]) -> Callable[Arguments, Res
                 "sweep. Call it in a Python loop; find_rest_point, nearest_boundary and regret can be transformed."
             )
         dtype = real_dtype()
-        with jax.enable_x64(True):
+        # Their many small steps would each wait for a GPU.
+        with jax.enable_x64(True), on_the_cpu():
             return _narrowed(analysis(*widened(arguments), **widened(options)), dtype)
 
     return wrapped

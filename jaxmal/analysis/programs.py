@@ -12,6 +12,7 @@ import numpy as np
 from jaxmal.analysis.rows import joined
 from jaxmal.core.axes import flatten
 from jaxmal.core.checks import in_sweep, is_traced
+from jaxmal.core.placement import by_size
 from jaxmal.games.base import Game
 from jaxmal.run.shielding import hidden
 
@@ -35,7 +36,13 @@ def program(function: Callable[..., Any], static_argnums: Any = ()) -> Callable[
     jitted = functools.cache(
         lambda: jax.jit(function, static_argnums=static_argnums, compiler_options=_compiler_options())
     )
-    return functools.wraps(function)(lambda *arguments: jitted()(*arguments))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        with by_size(arguments):
+            return jitted()(*arguments)
+
+    return call
 
 
 def sweepable(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,8 +1,9 @@
 """A job over the broadcast leading axes of its inputs, as a primitive that `jit`, `vmap` and `grad` can reach."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +14,15 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxmal.backend import chunks
+from jaxmal.backend import chunks, gpu
 from jaxmal.backend.compiler.operations import DEFINITIONS
-from jaxmal.backend.machine import aligned_empty, on_cpu
+from jaxmal.backend.machine import aligned_empty, devices, on_cpu
 from jaxmal.backend.native import Kernel
-from jaxmal.backend.paths import native_kernel
-from jaxmal.backend.programs import MOST_PROGRAMS, Job, Program, chosen, merged, program_for
+from jaxmal.backend.paths import is_small, native_kernel
+from jaxmal.backend.programs import BATCH, MOST_PROGRAMS, Job, Program, chosen, merged, program_for
 from jaxmal.core.axes import Shape, batch_shapes_of, broadcast_batch, flatten
-from jaxmal.core.checks import in_sweep, is_traced
+from jaxmal.core.checks import in_sweep
+from jaxmal.core.placement import in_host_memory, on_the_cpu
 
 Shapes = tuple[Shape, ...]
 # The most numbers that a gradient holds only to sum them.
@@ -31,24 +33,25 @@ def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = Fal
     """`vmap` of `job(inputs)` over the inputs' batch axes: its results, and whether its status is 0.
 
     With `throw` any other status is reported, by the job or to the sweep that it is in.
-    With `on_host`, concrete inputs give NumPy arrays.
+    With `on_host`, concrete inputs give NumPy arrays, unless the results are on a GPU.
     """
     leaves, structure = flatten(inputs)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-    leaves = [leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf) for leaf in leaves]
+    leaves = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in leaves]
     types, x64 = tuple([(leaf.shape, leaf.dtype) for leaf in leaves]), jax.config.jax_enable_x64  # type: ignore[attr-defined]
     program, shapes = _plan(job, structure, types, x64)
+    # A game or a rule may have been built before the precision was changed.
+    leaves = [
+        leaf if leaf.dtype == each.dtype or isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, each.dtype)
+        for leaf, each in zip(leaves, program.inputs, strict=True)
+    ]
     if traced:
-        # A game or a rule may have been built before the precision was changed.
-        leaves = [
-            leaf.astype(each.dtype) if isinstance(leaf, np.ndarray) else leaf
-            for leaf, each in zip(leaves, program.inputs, strict=True)
-        ]
         swept = throw and in_sweep()
         *outputs, _ = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw and not swept)
     else:
-        *outputs, status = _on_host(leaves, program, shapes)
-        if not (swept := throw and bool(status.any()) and in_sweep()) and throw:
+        *outputs, status = _now(leaves, program, shapes)
+        failed = throw and not np.asarray(outputs[-1]).all()
+        if not (swept := failed and in_sweep()) and failed:
             _check(program, status)
         outputs = outputs if on_host else as_arrays(outputs)
     if swept:
@@ -57,11 +60,10 @@ def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = Fal
 
 
 def as_arrays(tree: Any) -> Any:
-    """Results on the host as JAX arrays, without a copy on a CPU."""
-    if is_traced(tree):
-        return tree
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(tree, may_alias=True)
+    """Results as JAX arrays. Those on the host stay there, without a copy."""
+    leaves, structure = flatten(tree)
+    hosted = [not isinstance(leaf, jax.Array) for leaf in leaves]
+    return structure.unflatten(merged(hosted, in_host_memory(chosen(hosted, leaves)), leaves))
 
 
 @functools.lru_cache(MOST_PROGRAMS)
@@ -85,31 +87,34 @@ def _launch(kernel: Kernel, unit: str | None, shapes: Shapes, arrays: Sequence[A
 
 
 def _check(program: Program, status: np.ndarray) -> np.ndarray:
-    if status.any():
+    if np.asarray(status).any():
         program.job.report(np.asarray(status))
     return status
 
 
-def _on_host(leaves: Sequence[Any], program: Program, shapes: Shapes) -> list[np.ndarray]:
+def _now(leaves: Sequence[Any], program: Program, shapes: Shapes) -> list[Any]:
+    accelerated = not on_cpu() and not is_small(program, shapes)
+    kernel = native_kernel(program, shapes, devices()[0] if accelerated else None)
+    if isinstance(kernel, gpu.GpuKernel):
+        return gpu.eagerly(kernel, program, shapes, leaves)
     arrays = [np.asarray(leaf, each.dtype, "C") for leaf, each in zip(leaves, program.inputs, strict=True)]
-    if (kernel := native_kernel(program, shapes, on_cpu())) is None:
-        return chunks.on_host(program, shapes, arrays)
-    batch = broadcast_batch(list(shapes))
-    outputs = [aligned_empty(batch + each.shape, each.dtype) for each in program.outputs]
+    if kernel is None:
+        with contextlib.nullcontext() if accelerated else on_the_cpu():
+            return chunks.on_host(program, shapes, arrays)
+    outputs = [aligned_empty(each.shape, each.dtype) for each in program.results(broadcast_batch(list(shapes)))]
     _launch(kernel, program.job.unit, shapes, arrays, outputs)
     return outputs
 
 
 def _eagerly(*leaves: Any, program: Program, shapes: Shapes, throw: bool) -> list[Any]:
-    outputs = _on_host(leaves, program, shapes)
+    outputs = _now(leaves, program, shapes)
     if throw:
         _check(program, outputs[-1])
     return as_arrays(outputs)
 
 
 def _result_types(*_: Any, program: Program, shapes: Shapes, throw: bool) -> list[Any]:
-    batch = broadcast_batch(list(shapes))
-    return [jax.core.ShapedArray(batch + each.shape, each.dtype) for each in program.outputs]
+    return [jax.core.ShapedArray(each.shape, each.dtype) for each in program.results(broadcast_batch(list(shapes)))]
 
 
 def _in_xla(*leaves: Any, program: Program, shapes: Shapes, throw: bool) -> list[Any]:
@@ -123,17 +128,24 @@ def _in_xla(*leaves: Any, program: Program, shapes: Shapes, throw: bool) -> list
 
 
 def _lowered(context: Any, *operands: Any, program: Program, shapes: Shapes, throw: bool, cpu: bool = False) -> Any:
-    if kernel := native_kernel(program, shapes, cpu):
+    kernel = native_kernel(program, shapes, None if cpu else jax.local_devices()[0])
+    types, check = program.results(broadcast_batch(list(shapes))), functools.partial(_check, program) if throw else None
 
-        def call(_: Any, outputs: Any, *leaves: Any) -> None:
-            outputs = list(map(np.asarray, outputs))
-            _launch(kernel, None, shapes, list(map(np.asarray, leaves)), outputs)
-            if throw:
-                _check(program, outputs[-1])
+    def fill(outputs: Any, *leaves: Any) -> None:
+        assert isinstance(kernel, Kernel)
+        _launch(kernel, None, shapes, list(map(np.asarray, leaves)), outputs := list(map(np.asarray, outputs)))
+        if check:
+            check(outputs[-1])
 
-        function = buffer_callback(call, _result_types(program=program, shapes=shapes, throw=throw))
-    else:
+    function: Callable[..., Any]
+    if kernel is None:
         function = functools.partial(_in_xla, program=program, shapes=shapes, throw=throw)
+    elif isinstance(kernel, gpu.GpuKernel):
+        function = functools.partial(gpu.in_program, kernel, program, shapes, check)
+    elif cpu:
+        function = buffer_callback(lambda _, *buffers: fill(*buffers), list(types))
+    else:
+        function = functools.partial(gpu.through_host, fill, types)
     with jax.enable_x64(program.has_float64):
         return mlir.lower_fun(function)(context, *operands)
 
@@ -213,7 +225,7 @@ def _summed(program: Program, leaves: list[Any], shapes: Shapes, wanted: list[Sh
 
 
 # A primitive, because `custom_vmap` and `custom_jvp` cannot be stacked so that both `grad(vmap)` and `vmap(grad)` work.
-_batch = Primitive("jaxmal_batch")
+_batch = Primitive(BATCH)
 _batch.multiple_results = True
 _batch.def_impl(_eagerly)
 _batch.def_abstract_eval(_result_types)

@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxmal.backend.machine import aligned_empty, cores, devices, on_cpu
+from jaxmal.backend.machine import aligned_empty, cores, devices, memory_of, on_cpu
 from jaxmal.backend.programs import Program
 from jaxmal.backend.threads import in_threads
 from jaxmal.core.axes import Shape, broadcast_batch
@@ -31,7 +31,7 @@ def select(leaf: Any, shape: Shape, batch: Shape, indices: Any) -> Any:
 
 
 def _chunk_size(program: Program, batched: Sequence[bool], total: int, workers: int) -> int:
-    """Equal chunks, as many for each worker, within a budget for the arrays that each run makes."""
+    """Within a budget for the arrays that each run makes."""
     jaxpr, own = program.jaxpr.jaxpr, []
     varying = {id(variable) for variable, each in zip(jaxpr.invars, batched, strict=True) if each}
     for equation in jaxpr.eqns:
@@ -40,7 +40,13 @@ def _chunk_size(program: Program, batched: Sequence[bool], total: int, workers: 
             own.append(equation)
     every = equations_within(jaxpr.replace(eqns=own))
     size = 8 * sum(getattr(variable.aval, "size", 1) for equation in every for variable in equation.outvars)
-    most = int(np.clip((2**27 if on_cpu() else 2**33) // max(size, 1), 1, 2**10 if on_cpu() else 2**22))
+    budget, most = (2**27, 2**10) if on_cpu() else (memory_of(devices()[0]) // 4, 2**22)
+    most = int(np.clip(budget // max(size, 1), 1, most))
+    return equal_size(total, most, workers)
+
+
+def equal_size(total: int, most: int, workers: int) -> int:
+    """Of chunks of which each worker gets as many."""
     return math.ceil(total / (workers * math.ceil(total / (workers * most))))
 
 
@@ -89,23 +95,54 @@ def on_host(program: Program, shapes: Sequence[Shape], arrays: Sequence[np.ndarr
         # LAPACK's calls wait for XLA's own threads, and would wait for ever if all of those were in such a call.
         count = 1
     size = _chunk_size(program, batched, total, count)
-    outputs = [aligned_empty((total, *each.shape), each.dtype) for each in program.outputs]
+
+    def worker(device: Any) -> Callable[[int], Any]:
+        compiled = _compiled(program, batched, size, device)
+
+        def chunk(first: int) -> Any:
+            indices = np.minimum(np.arange(first, first + size), total - 1)
+            parts = (select(array, shape, batch, indices) for array, shape in zip(arrays, shapes, strict=True))
+            with jax.enable_x64(program.has_float64):
+                return [np.asarray(part) for part in compiled(*parts)]
+
+        return chunk
+
+    return in_workers(program, batch, size, [worker(available[index % len(available)]) for index in range(count)])
+
+
+def in_workers(
+    program: Program,
+    batch: Shape,
+    size: int,
+    workers: Sequence[Callable[[int], Any]],
+    stop: Callable[[], bool] = lambda: False,
+    underway: Callable[[], float] = lambda: 0,
+) -> list[Any]:
+    """Each worker, in a thread, gives the results of `size` runs from any first one on. They gather on the host.
+
+    `stop` is as for `in_threads`, and `underway()` counts the runs that are done in unfinished chunks.
+    """
+    total = math.prod(batch)
+    outputs = [aligned_empty(each.shape, each.dtype) for each in program.results((total,)) if size < total]
     starts, finished, stopped = iter(range(0, total, size)), list[int](), threading.Event()
 
-    def work(compiled: Any) -> None:
-        with jax.enable_x64(program.has_float64):
-            while not stopped.is_set() and (start := next(starts, None)) is not None:
-                indices = np.minimum(np.arange(start, start + size), total - 1)
-                parts = (select(array, shape, batch, indices) for array, shape in zip(arrays, shapes, strict=True))
-                for output, part in zip(outputs, compiled(*parts), strict=True):
-                    output[start : start + size] = np.asarray(part)[: total - start]
-                finished.append(size)
+    def keep(start: int, parts: Sequence[Any]) -> None:
+        if size == total:  # A single chunk stays where it is.
+            outputs.extend(parts)
+            return
+        for output, part in zip(outputs, parts, strict=True):
+            output[start : start + size] = np.asarray(part)[: total - start]
 
-    def stop() -> bool:
+    def work(chunk: Callable[[int], Any]) -> None:
+        while not stopped.is_set() and (start := next(starts, None)) is not None:
+            keep(start, chunk(start))
+            finished.append(size)
+
+    def stop_all() -> bool:
         stopped.set()
-        return False
+        return stop()
 
-    workers = [available[index % len(available)] for index in range(count)]
-    tasks = [functools.partial(work, _compiled(program, batched, size, device)) for device in workers]
-    in_threads(tasks, stop, lambda: sum(finished), total, program.job.unit)
-    return [output.reshape(batch + output.shape[1:]) for output in outputs]
+    tasks = [functools.partial(work, each) for each in workers]
+    in_threads(tasks, stop_all, lambda: sum(finished) + underway(), total, program.job.unit)
+    pairs = zip(outputs, program.results(batch), strict=True)
+    return [output if output.shape == each.shape else output.reshape(each.shape) for output, each in pairs]

@@ -19,8 +19,9 @@ class TooLargeError(ValueError, MemoryError):
     """A result would not fit in memory."""
 
 
-def refuse_oversized(size: int, way_out: str) -> None:
-    limit = _memory_of(devices()[0])
+def refuse_oversized(size: int, way_out: str, on_device: bool = False) -> None:
+    """Results that are too many for a GPU gather on the host, unless they are part of a computation `on_device`."""
+    limit = memory_of(devices()[0]) if on_device else HOST_MEMORY
     if size > limit:
         raise TooLargeError(
             f"The result would take {size / 1e9:,.1f} GB, but there are {limit / 1e9:,.1f} GB. {way_out}"
@@ -28,7 +29,7 @@ def refuse_oversized(size: int, way_out: str) -> None:
 
 
 @functools.cache
-def _memory_of(device: Any) -> int:
+def memory_of(device: Any) -> int:
     return (device.memory_stats() or {}).get("bytes_limit") or HOST_MEMORY
 
 

@@ -29,6 +29,10 @@ def _host() -> tuple[str, str, str]:
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
+def host_triple() -> str:
+    return _host()[0]
+
+
 def vector_width() -> int:
     """How many float64 a register holds."""
     features = _host()[2].split(",")
@@ -55,6 +59,18 @@ def _engine(text: str) -> Any:
     return engine
 
 
+class Function:
+    """Machine code for this CPU, which takes five addresses and releases the GIL."""
+
+    def __init__(self, text: str) -> None:
+        # The code lives as long as its engine.
+        self._engine = _engine(text)
+        self._call = _SIGNATURE(self._engine.get_function_address("run"))
+
+    def __call__(self, *addresses: int) -> None:
+        self._call(*addresses)
+
+
 class Kernel:
     """A program compiled for this CPU, with `lanes` runs advancing together."""
 
@@ -63,10 +79,11 @@ class Kernel:
         # About how many operations a run takes, if that is known.
         loops = any(op.body and op.params.get("count", math.inf) > 1 for op in operations)
         self._work = math.inf if loops else sum(each.size for op in operations for each in op.inputs + op.outputs)
-        self.source: Source = source(program, lanes, lanes if lanes > 1 else vector_width(), _host()[0])
-        # The machine code lives as long as its engine.
-        self._engine = _engine(self.source.text)
-        self._function = _SIGNATURE(self._engine.get_function_address("run"))
+        self.source: Source = source(program, lanes, lanes if lanes > 1 else vector_width(), host_triple())
+        self._function = Function(self.source.text)
+
+    def __str__(self) -> str:
+        return f"native code in {self.lanes} lanes"
 
     def __call__(
         self,

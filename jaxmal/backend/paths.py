@@ -1,20 +1,22 @@
-"""Chooses the path for a batch, native or XLA, and for the native one how many runs advance together."""
+"""Chooses the path for a batch, the CPU, a GPU or XLA, and for the CPU how many runs advance together."""
 
 import logging
 import math
 import threading
 from collections.abc import Sequence
+from typing import Any
 
+from jaxmal.backend import driver
 from jaxmal.backend.chunks import is_batched
 from jaxmal.backend.compiler.analysis import operations_within, simplify
 from jaxmal.backend.compiler.instructions import UnsupportedError
 from jaxmal.backend.compiler.loops import length
 from jaxmal.backend.compiler.operations import Translation
-from jaxmal.backend.machine import cores
+from jaxmal.backend.gpu import ENOUGH_THREADS, GpuKernel
+from jaxmal.backend.machine import cores, memory_of
 from jaxmal.backend.native import Kernel, vector_width
 from jaxmal.backend.programs import Program
 from jaxmal.core.axes import Shape, broadcast_batch
-from jaxmal.core.dataflow import equations_within
 
 _LOG = logging.getLogger("jaxmal")
 # Emitting code marks the translation, which users' threads may share.
@@ -23,36 +25,46 @@ _COMPILING = threading.RLock()
 _LARGEST_IN_LANES = 2**20
 # In the units of `loops.length`.
 _SHORT = 1000
+# With fewer, a GPU has nothing to gain.
+_RUNS_PER_CORE = 256
 
 
-def native_kernel(program: Program, shapes: Sequence[Shape], on_cpu: bool) -> Kernel | None:
-    """None if the batch is one for XLA."""
+def is_small(program: Program, shapes: Sequence[Shape]) -> bool:
+    """Whether the CPU would be done before a GPU, whose threads are many and slow."""
+    return math.prod(broadcast_batch(list(shapes))) * program.widest_batch < _RUNS_PER_CORE * cores()
+
+
+def native_kernel(program: Program, shapes: Sequence[Shape], device: Any = None) -> Kernel | GpuKernel | None:
+    """For a computation on `device`, or by default on the CPU. None if the batch is one for XLA."""
     batched, total = is_batched(shapes), math.prod(broadcast_batch(list(shapes)))
-    if (key := ("path", batched, total, on_cpu, cores())) not in program.cache:
+    on_gpu = device is not None and not is_small(program, shapes)
+    if (key := ("path", batched, total, device, on_gpu, cores())) not in program.cache:
         try:
-            program.cache[key] = _kernel(program, batched, total) if on_cpu else "the device is not a CPU"
+            if device is not None:
+                driver.require_gpu(device)
+            program.cache[key] = _kernel(program, batched, total, device if on_gpu else None)
         except UnsupportedError as reason:
             program.cache[key] = str(reason)
     if isinstance(kernel := program.cache[key], str):
         _LOG.debug("%s, batch of %d: vmap on XLA, because %s", program, total, kernel)
         return None
-    _LOG.debug(
-        "%s, batch of %d: native code in %d lanes, because it takes every primitive", program, total, kernel.lanes
-    )
+    _LOG.debug("%s, batch of %d: %s, because it takes every primitive", program, total, kernel)
     return kernel
 
 
-def _kernel(program: Program, batched: tuple[bool, ...], total: int) -> Kernel:
-    inner = [e.params["shapes"] for e in equations_within(program.jaxpr.jaxpr) if e.primitive.name == "jaxmal_batch"]
-    if total < 2 * cores() * vector_width() and any(math.prod(broadcast_batch(list(s))) > total for s in inner):
+def _kernel(program: Program, batched: tuple[bool, ...], total: int, gpu: Any) -> Kernel | GpuKernel:
+    inner = program.widest_batch
+    if inner > 1 and total < (ENOUGH_THREADS if gpu else min(2 * cores() * vector_width(), inner)):
         raise UnsupportedError("the batches within it fill more lanes than it would")
     with _COMPILING:
         if (key := ("translation", batched)) not in program.cache:
             simplify(translation := Translation(program.jaxpr, batched))
             program.cache[key] = translation
-        lanes = _lanes(program, program.cache[key], total)
+        translation = program.cache[key]
+        lanes = None if gpu else _lanes(program, translation, total)
         if ("kernel", batched, lanes) not in program.cache:
-            program.cache["kernel", batched, lanes] = Kernel(program.cache[key], lanes)
+            kernel = Kernel(translation, lanes) if lanes else GpuKernel(translation, memory_of(gpu))
+            program.cache["kernel", batched, lanes] = kernel
     return program.cache["kernel", batched, lanes]
 
 

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -13,12 +14,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxmal.backend.compiler.operations import PROGRESS
+from jaxmal.core.axes import Shape, broadcast_batch
 from jaxmal.core.checks import OUTSIDE_SWEEP
+from jaxmal.core.dataflow import equations_within
 from jaxmal.core.derivatives import by_forward_mode
+from jaxmal.core.fingerprints import in_full_precision
 
 Types = tuple[jax.ShapeDtypeStruct, ...]
 # So many are remembered, with their compiled code.
 MOST_PROGRAMS = 128
+# The name of the primitive that runs one.
+BATCH = "jaxmal_batch"
 
 
 class Mode(enum.Enum):
@@ -115,12 +121,21 @@ class Program:
                 return converted(results, self.x64)
             return [result.astype(known.dtype) for result, known in zip(results, self.known_outputs, strict=True)]
 
-        with jax.enable_x64(self.has_float64), jax.disable_jit(False):
+        with jax.enable_x64(self.has_float64), jax.disable_jit(False), in_full_precision():
             return jax.make_jaxpr(run, axis_env=OUTSIDE_SWEEP)(*self.inputs)
 
     @functools.cached_property
     def outputs(self) -> Types:
         return self.known_outputs or tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.jaxpr.out_avals)
+
+    @functools.cached_property
+    def widest_batch(self) -> int:
+        """The most runs in a batch within one of its own, such as a sweep's."""
+        inner = [each.params["shapes"] for each in equations_within(self.jaxpr.jaxpr) if each.primitive.name == BATCH]
+        return max((math.prod(broadcast_batch(list(shapes))) for shapes in inner), default=1)
+
+    def results(self, batch: Shape) -> Types:
+        return tuple(jax.ShapeDtypeStruct(batch + each.shape, each.dtype) for each in self.outputs)
 
     @property
     def real_outputs(self) -> tuple[bool, ...]:

@@ -72,8 +72,12 @@ def greedy(
 ) -> Float[Array, "... actions"]:
     """Equal probability on each of the best legal actions, but for a share `epsilon` that all legal ones divide."""
     best = legal & (values >= best_value(values, legal)[..., None])
-    spread, count = (jnp.sum(mask, -1, np.int32, keepdims=True).astype(values.dtype) for mask in (legal, best))
-    return jnp.where(best, epsilon / spread + (1 - epsilon) / count, jnp.where(legal, epsilon / spread, 0))
+    spread, count = (jnp.sum(mask, -1, np.int32, keepdims=True) for mask in (legal, best))
+    least = epsilon / spread.astype(values.dtype)
+    most = least + (1 - epsilon) / count.astype(values.dtype)
+    if values.shape[-1] == 2:  # Both cases can be worked out before a run's loop, which spares it a division.
+        most = jnp.where(count == 1, least + (1 - epsilon), least + (1 - epsilon) / 2)
+    return jnp.where(best, most, jnp.where(legal, least, 0))
 
 
 def softmax(

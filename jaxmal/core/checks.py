@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxmal.core.placement import placed, stays_on_gpu
+
 # Wide enough for probabilities that were rounded to float32, narrow enough to catch 0.333.
 SUM_TOLERANCE = 1e-5
 # For `make_jaxpr`. Within a sweep a failure is reported to it instead of raised, but not within one of its runs.
@@ -33,8 +35,8 @@ def is_traced(tree: Any) -> bool:
 
 
 def on_host(array: Any) -> Any:
-    """A NumPy view where there is one, so that checking concrete values compiles nothing."""
-    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+    """A NumPy view, so that checking concrete values compiles nothing. Many numbers on a GPU are checked there."""
+    return array if isinstance(array, jax.core.Tracer) or stays_on_gpu(array) else np.asarray(array)
 
 
 def real_dtype() -> np.dtype:
@@ -44,8 +46,7 @@ def real_dtype() -> np.dtype:
 def as_real(name: str, value: Any) -> Float[Array, "..."]:
     """`value` as a JAX array in the current precision."""
     array = as_numbers(name, value)
-    with jax.ensure_compile_time_eval():
-        return array if isinstance(array, jax.Array) else jax.device_put(array)
+    return array if isinstance(array, jax.Array) else placed(array)
 
 
 def as_numbers(name: str, value: Any) -> Any:

@@ -21,6 +21,11 @@ from jaxmal.core.axes import flatten
 _LIBRARIES = [f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parent.parent)]
 
 
+def in_full_precision() -> Any:
+    """A context for tracing. A GPU would otherwise round the factors of a float32 product to 11 bits."""
+    return jax.default_matmul_precision("highest")
+
+
 @dataclasses.dataclass(frozen=True)
 class Traced:
     """A function as it was when traced. It equals any other with the same operations and constants."""
@@ -37,9 +42,9 @@ class Traced:
     ) -> tuple["Traced", list[Any]]:
         """Also the arrays that it closes over and that `lifts` picks. Their values are not part of it."""
         # JAX remembers the trace of a function that it has seen, so it gets a new one.
-        closed, shapes = jax.make_jaxpr(lambda *given: function(*given), axis_env=axis_env, return_shape=True)(
-            *examples
-        )
+        trace = jax.make_jaxpr(lambda *given: function(*given), axis_env=axis_env, return_shape=True)
+        with in_full_precision():
+            closed, shapes = trace(*examples)
         kept = tuple(None if lifts(each) else each for each in closed.consts)
         fingerprint = _of_jaxpr(closed.jaxpr), tuple(None if each is None else _of_array(each) for each in kept)
         return cls(closed.jaxpr, kept, flatten(shapes)[1], _Hashed(fingerprint)), list(filter(lifts, closed.consts))

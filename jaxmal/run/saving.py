@@ -14,7 +14,7 @@ from jaxmal.backend import as_arrays, run_batch
 from jaxmal.backend.machine import refuse_oversized
 from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import batch_shape, own_axes, record, replace
-from jaxmal.core.checks import real_dtype, satisfied
+from jaxmal.core.checks import is_traced, real_dtype, satisfied
 from jaxmal.core.closures import Closure
 from jaxmal.core.tables import where
 from jaxmal.games.policies import as_users_see
@@ -109,7 +109,9 @@ def check_fits(problem: Problem, saves: int, more_per_save: int = 0) -> None:
         kept = sum(leaf.size for leaf in jax.tree.leaves(problem.save.traced.results))
     per_run = saves * (kept + more_per_save) + 3 * state
     way_out = "Save fewer times (ts, save_every), keep less of each with save=, or reduce each run inside sweep."
-    refuse_oversized((math.prod(batch_shape(problem)) * per_run + saves) * real_dtype().itemsize, way_out)
+    refuse_oversized(
+        (math.prod(batch_shape(problem)) * per_run + saves) * real_dtype().itemsize, way_out, is_traced(problem)
+    )
 
 
 def trajectory(job: Run, problem: Problem, ts: Any, throw: bool) -> Trajectory:

@@ -78,7 +78,7 @@ def sweep(
     constants = [jax.random.key_data(each) if is_key(each) else each for each in constants]
     job = _Point(traced, kinds, dtype=real_dtype())
     found = run_batch(job, (indices, Whole(values), Whole(constants)), on_host=True)[0]
-    found["ok"] = found.pop("ok")  # It is listed last.
+    found = {name: np.asarray(found[name]) for name in [*results, "ok"]}
     if jax.process_count() > 1:
         found = multihost_utils.process_allgather(found, tiled=True)
 

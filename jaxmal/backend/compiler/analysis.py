@@ -21,14 +21,18 @@ def operations_within(block: Block) -> Iterator[Operation]:
             yield from operations_within(op.body)
 
 
-def analyse(program: Translation, lanes: int) -> None:
+def analyse(program: Translation, lanes: int, in_warps: bool = False) -> None:
+    """Runs `in_warps` have a thread each, so nothing is a vector. Their tables are still laid out as for lanes."""
     operations = [*operations_within(program.shared), *operations_within(program.run)]
-    for variable in [*program.inputs, *(each for op in operations for each in _defined(op))]:
-        variable.varying = lanes > 1 and variable.maker is None and variable.block is program.run
+    variables = [*program.inputs, *(each for op in operations for each in _defined(op))]
+    for variable in variables:
+        variable.varying = (lanes > 1 or in_warps) and variable.maker is None and variable.block is program.run
         variable.indexed = variable.by_run = False
     while any([_spread_variation(op) for op in operations]):  # noqa: C419
         pass
     _mark_tables(operations)
+    for variable in variables:
+        variable.varying &= not in_warps
 
 
 def simplify(program: Translation) -> None:

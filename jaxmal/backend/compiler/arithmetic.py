@@ -137,6 +137,12 @@ _COMPARISONS = {
 def compare(name: str, a: Value, other: Number) -> Value:
     if a.masks and name == "gt" and _is(a.masks[1], 1) and _is(a.like(other), 0):  # A mask that was made a number.
         return a.masks[0]
+    if _is_real(a) and a.code.width == 1 and _is(a.like(other), 0):
+        # A GPU cannot be set to take numbers below the smallest normal one for 0, and tests for 0 guard divisions.
+        tiny, above = np.finfo(a.dtype).tiny, name in ("gt", "le")
+        if name in ("eq", "ne"):
+            return compare("lt", absolute(a), tiny) if name == "eq" else invert(compare("eq", a, 0))
+        return compare({"gt": "ge", "le": "lt", "lt": "le", "ge": "gt"}[name], a, tiny if above else -tiny)
     if _is_real(a):
         instruction = "fcmp une" if name == "ne" else f"fcmp o{name}"
     else:
@@ -176,6 +182,10 @@ def extreme(order: str, *values: Value, finite: bool = False) -> Value:
     if finite or not _is_real(first) or len(values) == 1:
         return plain
     if len(values) == 2 and any(each.constant is None for each in values):
+        for bound, other in values, values[::-1]:
+            if bound.constant is not None and not np.isnan(bound.constant):  # One comparison, which NaN fails.
+                ties = "e" if np.signbit(bound.constant) != greatest else "t"
+                return select(compare("lg"[not greatest] + ties, other, bound), bound, other)
         return first.code.call("llvm.maximum" if greatest else "llvm.minimum", *values)
     # Mending the signs and NaNs once is much cheaper than in each comparison.
     bits = [reinterpret(each, np.dtype(f"i{first.dtype.itemsize}")) for each in (plain, *values)]

@@ -9,10 +9,10 @@ from jaxmal.backend.compiler import arithmetic as do
 from jaxmal.backend.compiler import indexing, reductions, shapes
 from jaxmal.backend.compiler.arrays import SMALL, Array, copied, entries, mapped, stored, undefined, write
 from jaxmal.backend.compiler.elementwise import FUNCTIONS, function_of
-from jaxmal.backend.compiler.instructions import BOOL, UnsupportedError, Value, is_supported
+from jaxmal.backend.compiler.instructions import BOOL, INT64, UnsupportedError, Value, is_supported
 from jaxmal.backend.compiler.loops import loop
 from jaxmal.backend.compiler.operations import Block, Operation, Variable
-from jaxmal.backend.compiler.storage import Buffer, ByRun, Memory, Registers, Storage, address
+from jaxmal.backend.compiler.storage import Buffer, Memory, Registers, Storage, address
 
 RULES = shapes.RULES | reductions.RULES | indexing.READS
 # Python's stack is only so deep.
@@ -44,7 +44,7 @@ class Emitter:
     def define(self, variable: Variable, array: Array) -> None:
         if variable.uses:
             # Loops read a run's own inputs faster from vectors, unless they pick rows of them.
-            slow = variable.in_loop and not variable.by_run and any(type(each) is ByRun for each in array.reads)
+            slow = variable.in_loop and not variable.by_run and any(each.by_run for each in array.reads)
             repeated = array.depth > 0 and (variable.uses > 1 or variable.in_loop or array.depth > _LONGEST_CHAIN)
             self.arrays[variable] = copied(self.memory, array, variable.by_run) if slow or repeated else array
 
@@ -75,16 +75,22 @@ class Emitter:
             return [self._update(op, inputs)]
         inputs = [shapes.broadcast(memory, each, out.shape) for each in inputs]
         if op.name == "progress":
-            return [self._progress(*inputs)]
+            self.report([self.code.extract(entries(each)[0], 0) for each in inputs])
+            return [mapped(functools.partial(do.compare, "lt"), BOOL, *inputs)]
         if op.name == "select_n" and inputs[0].fill and inputs[0].fill.constant is not None:
             return [inputs[1:][np.clip(int(inputs[0].fill.constant), 0, len(inputs) - 2)]]
         return [mapped(function_of(op.name, op.params), out.dtype, *inputs)]
 
-    def _progress(self, done: Array, total: Array) -> Array:
-        for slot, array in enumerate((done, total)):
-            number = do.convert(self.code.extract(entries(array)[0], 0), _FLOAT64)
-            self.code.effect(f"store volatile {number}, {address(self.code.argument('progress'), _FLOAT64, slot)}")
-        return mapped(functools.partial(do.compare, "lt"), BOOL, done, total)
+    def report(self, numbers: Sequence[Value]) -> None:
+        """Tell Python how far the runs have come."""
+        for slot, number in enumerate(numbers):
+            place = address(self.code.argument("progress"), _FLOAT64, slot)
+            self.code.effect(f"store volatile {do.convert(number, _FLOAT64)}, {place}")
+
+    def leave_if_stopped(self, body: Block) -> None:
+        """Before a trip through `body`. Python sets this flag on Ctrl-C."""
+        flag = self.code.effect(f"load volatile i64, {self.code.argument('stop')}", INT64)
+        self.code.leave_if(do.compare("ne", flag, 0))
 
     def _update(self, op: Operation, inputs: list[Array]) -> Array:
         out, table = op.outputs[0], inputs.pop(0)
@@ -104,7 +110,7 @@ class Emitter:
         """The array in a buffer that nothing else reads: one that it reads itself if possible, and else a new one."""
         for buffer, in_order in array.reads.items():
             fits = buffer.writable and (buffer.size, buffer.dtype) == (array.size, array.dtype)
-            laid_out = buffer.varying == varying and (type(buffer) is ByRun) == (by_run and varying)
+            laid_out = buffer.varying == varying and buffer.by_run == (by_run and (varying or self.memory.lanes == 1))
             if fits and laid_out and in_order and self._detach(buffer, others):
                 break
         else:

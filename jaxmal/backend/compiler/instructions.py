@@ -66,10 +66,11 @@ class Value:
 
 
 class Code:
-    """The body of one function, whose vectors have `width` entries."""
+    """The body of one function, whose vectors have `width` entries. It is for a CPU, unless that is 1."""
 
     def __init__(self, width: int) -> None:
         self.width, self.names = width, itertools.count()
+        self.dtypes: dict[str, np.dtype] = {}  # Of the values that have a name.
         self.root = self.scope = Scope(None)
         self.declarations: set[str] = set()
         self._constants: dict[Any, Value] = {}
@@ -101,6 +102,10 @@ class Code:
     def argument(self, name: str) -> Value:
         return Value(self, f"%{name}", POINTER, False, self.root)
 
+    def _new(self, dtype: np.dtype, vector: bool, scope: Scope) -> Value:
+        self.dtypes[name := f"%v{next(self.names)}"] = dtype
+        return Value(self, name, dtype, vector, scope)
+
     def emit(self, text: str, dtype: np.dtype, vector: bool, *operands: Any, version: int = 0) -> Value:
         """The result of an instruction without side effects. Each of the `operands` has a `scope`."""
         scope = self.scope.floor
@@ -109,13 +114,13 @@ class Code:
                 scope = operand.scope
         value = scope.known.get(key := (text, dtype, version))
         if value is None:
-            value = scope.known[key] = Value(self, f"%v{next(self.names)}", dtype, vector, scope)
+            value = scope.known[key] = self._new(dtype, vector, scope)
             scope.lines.append(f"{value.text} = {text}")
         return value
 
     def effect(self, text: str, dtype: np.dtype | None = None) -> Any:
         """An instruction that has to stay where it is."""
-        value = None if dtype is None else Value(self, f"%v{next(self.names)}", dtype, False, self.scope)
+        value = None if dtype is None else self._new(dtype, False, self.scope)
         self.scope.lines.append(f"{value.text} = {text}" if value else text)
         return value
 
@@ -184,7 +189,7 @@ class Code:
     ) -> list[Value]:
         """Run `body`, which gives a condition and the next values, once and then for as long as the condition holds."""
         outer, inner, label = self.scope, Scope(self.scope, hoists), f"b{next(self.names)}"
-        carried = [Value(self, f"%v{next(self.names)}", each.dtype, each.vector, inner) for each in initial]
+        carried = [self._new(each.dtype, each.vector, inner) for each in initial]
         with self.within(inner):
             again, following = body(carried)
             following = [self.spread(new) if old.vector else new for old, new in zip(carried, following, strict=True)]
@@ -206,7 +211,7 @@ class Code:
         outer, inner, label = self.scope, Scope(self.scope), f"b{next(self.names)}"
         with self.within(inner):
             results = body()
-        merged = [Value(self, f"%v{next(self.names)}", each.dtype, each.vector, outer) for each in otherwise]
+        merged = [self._new(each.dtype, each.vector, outer) for each in otherwise]
         outer.lines += [
             f"br label %{label}.in\n{label}.in:",
             f"br {condition}, label %{label}, label %{label}.out{_RARE * rare}\n{label}:",

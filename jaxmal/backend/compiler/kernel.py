@@ -11,7 +11,6 @@ from jaxmal.backend.compiler.analysis import analyse
 from jaxmal.backend.compiler.arrays import MOST_CONSTANTS, stored, write
 from jaxmal.backend.compiler.emitter import Emitter
 from jaxmal.backend.compiler.instructions import INT64, POINTER, Code, UnsupportedError, Value, is_supported
-from jaxmal.backend.compiler.loops import leave_if_stopped
 from jaxmal.backend.compiler.operations import Translation, Variable
 from jaxmal.backend.compiler.storage import Buffer, ByRun, Memory, Registers, Shared, address
 
@@ -48,24 +47,35 @@ class Source:
 
 def source(program: Translation, lanes: int, width: int, triple: str) -> Source:
     """`width` is that of the vectors, which equals `lanes` unless that is 1."""
+    analyse(program, lanes)
+    check_types(program)
+    kernel = _Kernel(program, lanes, width)
+    return Source(as_function(kernel.code, triple), kernel.constants, kernel.memory.scratch.size)
+
+
+def check_types(program: Translation) -> None:
+    for variable in [*program.inputs, *program.run.results, *program.constants.values()]:
+        if variable.uses and not is_supported(variable.dtype):
+            raise UnsupportedError(f"it has an array of {variable.dtype}")
+
+
+def as_function(code: Code, triple: str) -> str:
     architecture = triple.split("-")[0].replace("arm64", "aarch64")
     if architecture not in _FLUSH_TO_ZERO:
         raise UnsupportedError(f"the CPU is of the kind {architecture}")
-    analyse(program, lanes)
-    kernel = _Kernel(program, lanes, width)
     declarations, flush, restore = _FLUSH_TO_ZERO[architecture]
     lines = [
         declarations,
-        *sorted(kernel.code.declarations),
+        *sorted(code.declarations),
         "define void @run(ptr %arguments, ptr noalias %scratch, ptr %counter, ptr %stop, ptr noalias %progress)",
         'nounwind "tune-cpu"="generic" "min-legal-vector-width"="512" "prefer-vector-width"="512" {',
         # This aligns the whole stack frame. Otherwise each vector that is spilled would straddle two cache lines.
         "%mode = alloca i32, align 64",
         flush,
-        *kernel.code.root.lines,
+        *code.root.lines,
         f"br label %exit\nexit:\n{restore}\nret void\n}}",
     ]
-    return Source("\n".join(lines), kernel.constants, kernel.memory.size)
+    return "\n".join(lines)
 
 
 class _Kernel:
@@ -73,10 +83,6 @@ class _Kernel:
         self.program, self.lanes, self.code = program, lanes, Code(width)
         self.memory, self.constants, self.slots = Memory(self.code, lanes), list[np.ndarray](), 0
         self.emitter, code = Emitter(self.memory), self.code
-        for variable in [*program.inputs, *program.run.results, *program.constants.values()]:
-            if variable.uses and not is_supported(variable.dtype):
-                raise UnsupportedError(f"it has an array of {variable.dtype}")
-
         self.total, first = self._argument(INT64), self._next_block()
         code.leave_if(do.compare("ge", first, self.total))
         self.own: list[tuple[Variable, Value, Value]] = []
@@ -100,16 +106,14 @@ class _Kernel:
         return self.code.effect(f"atomicrmw add {self.code.argument('counter')}, i64 {self.lanes} monotonic", INT64)
 
     def _define(self, variable: Variable, storage: Any) -> None:
-        if variable.uses:
-            self.emitter.define(variable, stored(storage, variable.shape))
+        self.emitter.define(variable, stored(storage, variable.shape))
 
     def _define_constant(self, variable: Variable, array: Any) -> None:
         if variable.uses and variable.size > MOST_CONSTANTS:
             self.constants.append(array)
             self._define(variable, Shared([self._argument()], variable.size, variable.dtype))
         elif variable.uses:
-            values = [self.code.constant(number, variable.dtype) for number in array.flat]
-            self._define(variable, Registers(self.memory, values, variable.dtype))
+            self._define(variable, Registers.of(self.memory, array))
 
     def _rows(self, variable: Variable, start: Value, rows: Sequence[Value]) -> Buffer:
         bases = [address(start, variable.dtype, do.multiply(row, variable.size)) for row in rows]
@@ -118,7 +122,7 @@ class _Kernel:
     def _block(self, carried: list[Value]) -> tuple[Value, list[Value]]:
         """Lanes beyond the last run repeat it, and so write the same results to the same place."""
         (first, finished), code = carried, self.code
-        leave_if_stopped(code)
+        self.emitter.leave_if_stopped(self.program.run)
         runs = [do.minimum(do.add(first, lane), do.subtract(self.total, 1)) for lane in range(self.lanes)]
         for variable, start, rows in self.own:
             if variable.uses:

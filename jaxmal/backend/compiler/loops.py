@@ -7,7 +7,7 @@ from jaxmal.backend.compiler import arithmetic as do
 from jaxmal.backend.compiler import shapes
 from jaxmal.backend.compiler.arrays import SMALL, Array, copied, entries, looked_up, stored, write
 from jaxmal.backend.compiler.indexing import READS, UPDATES
-from jaxmal.backend.compiler.instructions import INT32, INT64, Code, Value
+from jaxmal.backend.compiler.instructions import INT32, Value
 from jaxmal.backend.compiler.operations import Block, Operation, Variable
 from jaxmal.backend.compiler.storage import Buffer, Registers
 
@@ -41,11 +41,6 @@ def _is_unrolled(op: Operation) -> bool:
     count = op.params.get("count")
     has_loops = any(inner.body and not _is_unrolled(inner) for inner in op.body.operations)
     return count == 1 or (count is not None and count <= 32 and not has_loops and count * length(op.body) <= _UNROLLED)
-
-
-def leave_if_stopped(code: Code) -> None:
-    """Python sets this flag on Ctrl-C."""
-    code.leave_if(do.compare("ne", code.effect(f"load volatile i64, {code.argument('stop')}", INT64), 0))
 
 
 def loop(emitter: "Emitter", op: Operation, carried: list[Array]) -> list[Array]:
@@ -138,7 +133,7 @@ class _Loop:
     def _trip(self, old: list[Value]) -> list[Value]:
         brief = "once" in self.op.params or self.op.params.get("count", _LONG) < _LONG
         if not brief or any(op.body for op in self.body.operations):
-            leave_if_stopped(self.code)
+            self.emitter.leave_if_stopped(self.body)
         if self.masked:
             self.emitter.mask = old[0]
             for buffer in self.buffers.values():

@@ -4,7 +4,7 @@ import abc
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,35 @@ from jaxmal.backend.compiler.instructions import BOOL, INT32, INT64, POINTER, TY
 # Up to this many, selecting among the entries that an index can pick is faster than a load for each lane.
 MOST_CHOICES = 8
 _LONGEST_TILE = 8
-_BYTE = np.dtype(np.uint8)
+BYTE = np.dtype(np.uint8)
+
+
+class Region:
+    """A stretch of memory that grows as parts of it are taken."""
+
+    def __init__(self) -> None:
+        self.size, self.free = 0, collections.defaultdict[int, list[int]](list)
+
+    def take(self, span: int, reuse: bool) -> tuple[int, Callable[[], None] | None]:
+        """The part's first byte, and a function that gives it back."""
+        if reuse and self.free[span]:
+            start = self.free[span].pop()
+        else:
+            start, self.size = self.size, self.size + span
+        return start, functools.partial(self.free[span].append, start) if reuse else None
 
 
 class Memory:
     """A thread's working memory. `lanes` runs advance together; a single one uses the vectors for its own arrays."""
 
     def __init__(self, code: Code, lanes: int) -> None:
-        self.code, self.lanes, self.size = code, lanes, 0
+        self.code, self.lanes, self.scratch = code, lanes, Region()
         self.in_loop = False  # Whether what is being emitted is within one of the program's loops.
-        self.free: dict[int, list[int]] = collections.defaultdict(list)
+
+    def selects(self, terms: Sequence[Term], values: Sequence[Value]) -> bool:
+        """Whether selecting among values is faster than storing them, to load the one that the terms pick."""
+        own = all(term.value.vector and term.value is not self.code.lane for term in terms)
+        return own and choices(terms) <= 4 * MOST_CHOICES
 
     def allocate(self, size: int, dtype: np.dtype, varying: bool, by_run: bool = False, reuse: bool = True) -> "Buffer":
         """`by_run` keeps each run's entries together, for a table whose rows each run picks for itself."""
@@ -35,15 +54,12 @@ class Memory:
         # An odd number of cache lines keeps the runs' rows from competing for the same place in the cache.
         stride = 64 * (math.ceil(size * dtype.itemsize / 64) | 1)
         span = stride * copies if by_run else 64 * math.ceil(size * copies * dtype.itemsize / 64)
-        if reuse and self.free[span]:
-            start = self.free[span].pop()
-        else:
-            start, self.size = self.size, self.size + span
+        start, release = self.scratch.take(span, reuse)
         with self.code.within(self.code.root):
             starts = range(start, start + span, stride) if by_run and varying else [start]
-            bases = [address(self.code.argument("scratch"), _BYTE, each) for each in starts]
+            bases = [address(self.code.argument("scratch"), BYTE, each) for each in starts]
         layout = ByRun if by_run and varying else Interleaved if varying else Shared
-        return layout(bases, size, dtype, functools.partial(self.free[span].append, start) if reuse else None)
+        return layout(bases, size, dtype, release)
 
 
 def address(base: Value, dtype: np.dtype, step: Value | int) -> Value:
@@ -51,7 +67,7 @@ def address(base: Value, dtype: np.dtype, step: Value | int) -> Value:
     step = step if isinstance(step, Value) else code.constant(step, INT64)
     if step.constant == 0:
         return base
-    kind = TYPES[_BYTE if dtype == BOOL else dtype]
+    kind = TYPES[BYTE if dtype == BOOL else dtype]
     return code.emit(f"getelementptr inbounds {kind}, {base}, {step}", POINTER, False, base, step)
 
 
@@ -81,6 +97,10 @@ class Registers(Storage):
         self.memory, self.values, self.size, self.dtype = memory, list(values), len(values), dtype
         self._spilled: Buffer | None = None
 
+    @classmethod
+    def of(cls, memory: Memory, array: np.ndarray) -> "Registers":
+        return cls(memory, [memory.code.constant(number, array.dtype) for number in array.flat], array.dtype)
+
     @property
     def varying(self) -> bool:  # type: ignore[override]
         return any(value.vector for value in self.values)
@@ -89,7 +109,7 @@ class Registers(Storage):
         if not isinstance(index, Sum):
             return self.values[index]
         code, terms = self.memory.code, index.terms
-        if choices(terms) <= 4 * MOST_CHOICES and all(t.value.vector and t.value is not code.lane for t in terms):
+        if self.memory.selects(terms, self.values):
             return chosen(terms, [self.values[index.constant + place] for _, place in cases(code, terms)])
         if self._spilled is None:
             # It is written where its values are computed, which may be before buffers that have been freed since.
@@ -111,9 +131,11 @@ class Registers(Storage):
 class Buffer(Storage):
     """Memory at `bases`. Only the lanes in `mask` may be changed, while the others wait for a loop to end."""
 
+    by_run = False  # Whether each run's entries lie apart from those of the runs beside it.
+
     def __init__(self, bases: Sequence[Value], size: int, dtype: np.dtype, release: Any = None) -> None:
         self.bases, self.size, self.dtype, self.release = bases, size, dtype, release
-        self.code, self.kept = bases[0].code, _BYTE if dtype == BOOL else dtype
+        self.code, self.kept = bases[0].code, BYTE if dtype == BOOL else dtype
         self.mask: Value | None = None
         self.touch()
 
@@ -165,11 +187,11 @@ class Buffer(Storage):
 
     def _read(self, place: Value, count: int | None = None) -> Value:
         kind = TYPES[self.kept] if count is None else f"<{count} x {TYPES[self.kept]}>"
-        text = f"load {kind}, {place}, align 1"
+        text = f"load {kind}, {place}, align {self.kept.itemsize}"
         return self.code.emit(text, self.kept, count is not None, place, self, version=self.version)
 
     def _write(self, place: Value, value: Any) -> None:
-        self.code.effect(f"store {value}, {place}, align 1")
+        self.code.effect(f"store {value}, {place}, align {self.kept.itemsize}")
 
     def _gather(self, index: Index) -> Value:
         return self.code.join([self._read(place) for place in self._addresses(index)])
@@ -217,7 +239,7 @@ class Interleaved(Buffer):
 class ByRun(Buffer):
     """Each run has its own entries, in order. Neighbouring ones are moved together, as a tile that is transposed."""
 
-    varying = True
+    varying = by_run = True
 
     def _tile(self, terms: Sequence[Term], constant: int) -> tuple[int, int]:
         """The start and length of the tile for an entry: a part of its row, if that is sure to be within the buffer."""
@@ -294,7 +316,7 @@ class ByRun(Buffer):
 class Shared(ByRun):
     """One copy of the entries, for all lanes."""
 
-    varying = False
+    varying = by_run = False
 
     def _is_contiguous(self, own: Sequence[Term]) -> bool:
         return len(own) == 1 and own[0].value is self.code.lane and own[0].stride == 1
