@@ -1,9 +1,14 @@
+import os
+import signal
+import sys
+import threading
+
 import emulated_gpu
 import jax
 import matplotlib
 import pytest
 
-from jaxmal.backend import paths
+from jaxmal.backend import paths, threads
 
 jax.config.update("jax_enable_x64", True)
 matplotlib.use("Agg")
@@ -27,6 +32,37 @@ def gpu(monkeypatch):
 def _all_on_gpu(request):
     if request.config.getoption("--all-on-gpu"):
         request.getfixturevalue("gpu")
+
+
+@pytest.fixture
+def ctrl_c():
+    """Calls a function, and interrupts it once its progress bar has shown three values. It gives those."""
+    seen = []
+
+    class Bar:
+        n = 0
+
+        def update(self, more):
+            self.n += more
+            if self.n not in seen:
+                seen.append(self.n)
+                if len(seen) == 3:
+                    os.kill(os.getpid(), signal.SIGINT)
+
+        def close(self):
+            pass
+
+    def interrupt(function):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(threads, "QUIET_SECONDS", 0)
+            patch.setattr(threads, "_bar", lambda *_: Bar())
+            function()
+        # The kernel itself has stopped, and not just the wait for it.
+        frames = [sys._current_frames()[thread.ident] for thread in threading.enumerate() if thread.name == "jaxmal"]
+        assert {frame.f_code.co_name for frame in frames} == {"_serve"}
+        return seen
+
+    return interrupt
 
 
 @pytest.fixture

@@ -3,10 +3,6 @@
 import concurrent.futures
 import gc
 import logging
-import os
-import signal
-import sys
-import threading
 
 import diffrax
 import jax
@@ -19,7 +15,7 @@ from truth import KEY, close, paper_game, slides
 
 import jaxmal as jm
 from jaxmal import dynamics, learners
-from jaxmal.backend import native, programs, threads
+from jaxmal.backend import native, programs
 from jaxmal.dynamics import MeanField
 
 GAME, START = jm.games.stag_hunt(), ([0.9, 0.1], [0.6, 0.4])
@@ -93,30 +89,10 @@ LONG_RUNS = {
 
 
 @pytest.mark.parametrize("name", LONG_RUNS)
-def test_one_long_run_shows_progress_and_stops_on_ctrl_c(name, monkeypatch):
-    seen = []
-
-    class Bar:
-        n = 0
-
-        def update(self, more):
-            self.n += more
-            seen.append(self.n)
-            if len(seen) == 3:
-                os.kill(os.getpid(), signal.SIGINT)
-
-        def close(self):
-            pass
-
+def test_one_long_run_shows_progress_and_stops_on_ctrl_c(name, ctrl_c):
     LONG_RUNS[name](10)
-    monkeypatch.setattr(threads, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(threads, "_bar", lambda *_: Bar())
-    with pytest.raises(KeyboardInterrupt):
-        LONG_RUNS[name](2 * 10**9)
-    assert 0 <= seen[0] < seen[2] < 1
-    # The kernel itself has stopped, and not just the wait for it.
-    frames = [sys._current_frames()[thread.ident] for thread in threading.enumerate() if thread.name == "jaxmal"]
-    assert frames and "work" not in {frame.f_code.co_name for frame in frames}
+    seen = ctrl_c(lambda: LONG_RUNS[name](2 * 10**9))
+    assert 0 <= seen[0] < seen[-1] < 1
 
 
 SCALE = 1.0

@@ -1,5 +1,7 @@
 """Generated code means what `jax.vmap` means. These tests call the compiler itself, so XLA cannot stand in for it."""
 
+import itertools
+
 import emulated_gpu
 import jax
 import jax.numpy as jnp
@@ -197,6 +199,38 @@ def test_every_primitive_of_the_compiler_is_among_those_tested():
 def test_primitives_that_newer_versions_of_jax_add():
     x = np.random.default_rng(0).uniform(0.1, 0.9, (9, 4))
     check(lambda x: [jnp.polyval(x, x), jnp.log2(x), jax.grad(lambda x: jnp.tanh(x).sum())(x)], [x], [True], ulps=16)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (4, 4), (3, 5), (6, 2), (2, 13, 13)])
+def test_lu_pivots_as_lapack_does(shape):
+    matrices = np.random.default_rng(0).normal(size=(9, *shape))
+    matrices[0, ..., 0] = 0
+    for lanes in LANES:
+        found = compiled(lax.linalg.lu, [matrices], [True], lanes)
+        for got, expected in zip(found, oracle(lax.linalg.lu, [matrices], [True]), strict=True):
+            np.testing.assert_allclose(got, expected, 1e-12, 1e-13, strict=True)
+
+
+def test_the_branch_for_a_cpu_is_taken():
+    def function(x):
+        return jnp.diagonal(x), lax.platform_dependent(x, tpu=jnp.sin, cpu=jnp.negative, default=jnp.cos)
+
+    check(function, [np.random.default_rng(0).random((5, 3, 3))], [True])
+
+
+def test_linear_solves_and_their_gradients():
+    def function(a, b):
+        names = "left_side", "lower", "transpose_a", "unit_diagonal"
+        options = [dict(zip(names, flags, strict=True)) for flags in itertools.product([False, True], repeat=4)]
+        solved = [lax.linalg.triangular_solve(a, b if each["left_side"] else b.T, **each) for each in options]
+        return *solved, jnp.linalg.inv(a), jnp.linalg.det(a), jax.grad(lambda a: jnp.linalg.solve(a, b)[0, 1])(a)
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.random((11, 9, 9)) + 2 * np.eye(9), rng.random((9, 2))]
+    for lanes in 1, 8, GPU:
+        found = compiled(function, arrays, [True, False], lanes)
+        for got, expected in zip(found, oracle(function, arrays, [True, False]), strict=True):
+            np.testing.assert_allclose(got, expected, 1e-11, 1e-13, strict=True)
 
 
 @pytest.mark.parametrize("shape", [(3, 2), (40,), (6, 15), (30, 15), (12, 41)])

@@ -1,11 +1,8 @@
 """A GPU gives what the CPU gives. Where there is none, the same kernels run on an emulation of it."""
 
 import functools
-import os
-import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import jax
@@ -17,7 +14,7 @@ from truth import KEY, close, paper_game, slides
 
 import jaxmal as jm
 from jaxmal import dynamics, learners
-from jaxmal.backend import batching, driver, machine, paths, threads
+from jaxmal.backend import batching, driver, machine, paths
 from jaxmal.backend.compiler.instructions import UnsupportedError
 from jaxmal.backend.gpu import GpuKernel
 from jaxmal.dynamics import MeanField
@@ -220,32 +217,13 @@ def test_numbers_below_the_smallest_normal_one_count_as_zero_in_tests_and_logari
     assert launches
 
 
-def test_progress_and_ctrl_c(launches, monkeypatch):
-    seen = []
-
-    class Bar:
-        n = 0
-
-        def update(self, more):
-            self.n += more
-            seen.append(self.n)
-            if len(set(seen)) == 3:
-                os.kill(os.getpid(), signal.SIGINT)
-
-        def close(self):
-            pass
-
+def test_progress_and_ctrl_c(launches, ctrl_c):
     def run(steps):
         return jm.simulate(*slides("BoS"), steps, key=KEY, save_every=steps, runs=100).q
 
     before = jax.device_get(run(10))
-    monkeypatch.setattr(threads, "QUIET_SECONDS", 0)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(threads, "_bar", lambda *_: Bar())
-        run(2 * 10**9)
+    seen = ctrl_c(lambda: run(2 * 10**9))
     assert 0 <= seen[0] < seen[-1] < 100
-    frames = [sys._current_frames()[thread.ident] for thread in threading.enumerate() if thread.name == "jaxmal"]
-    assert {frame.f_code.co_name for frame in frames} == {"_serve"}
     same(run(10), before)
 
 

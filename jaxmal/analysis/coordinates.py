@@ -44,10 +44,6 @@ def jacobian_cost(game: Game) -> int:
     return coordinates * (evaluation_cost(game) + coordinates**2 // 8)
 
 
-def jacobians_at_once(game: Game) -> int:
-    return int(np.clip(2**21 // jacobian_cost(game), 1, 32))
-
-
 def autonomous(dynamics: Any, game: Game, caller: str, batched: bool = False) -> Team:
     """The models in continuous time, for an analysis that needs them not to change with time."""
     team = Team.of_models(dynamics, check_game(game)).for_solve()

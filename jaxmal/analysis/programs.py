@@ -1,16 +1,20 @@
 """Compiling the analyses' inner loops quickly, and only once."""
 
+import dataclasses
 import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxmal.analysis.rows import joined
-from jaxmal.core.axes import flatten
+from jaxmal.backend import Job, Mode, run_batch
+from jaxmal.core.axes import Whole, flatten, own_axes, record
 from jaxmal.core.checks import in_sweep, is_traced
 from jaxmal.core.placement import by_size
 from jaxmal.games.base import Game
@@ -72,6 +76,31 @@ def search_program(function: Callable[..., Any]) -> Callable[..., Any]:
 def evaluation_cost(game: Game) -> int:
     """Roughly the operations that it takes to evaluate one policy."""
     return game.num_states**2 * (game.num_states + math.prod(game.num_actions))
+
+
+@dataclasses.dataclass(frozen=True)
+class _ForRows(Job):
+    function: Callable[..., Any]
+
+    unit: ClassVar[str] = "point"
+
+    def __call__(self, inputs: tuple[Whole, "_Rows"], mode: Mode) -> tuple[Any, Array]:
+        return self.function(*inputs[0].value, *inputs[1].value), jnp.int32(0)
+
+
+@record
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    value: Any = dataclasses.field(metadata=own_axes(lambda _, leaf: leaf.ndim - 1))
+
+
+def for_rows(function: Callable[..., Any], shared: tuple[Any, ...], *arrays: Any) -> Any:
+    """`function(*shared, *row)` for each row of the arrays, in NumPy. Each function is compiled once."""
+    total = len(jax.tree.leaves(arrays)[0])
+    if not total:
+        arrays = jax.tree.map(lambda array: np.zeros((1, *array.shape[1:]), array.dtype), arrays)
+    results = run_batch(_ForRows(function), (Whole(shared), _Rows(arrays)), on_host=True)[0]
+    return jax.tree.map(lambda leaf: np.require(leaf[:total], requirements="W"), results)
 
 
 def in_batches(function: Callable[..., Any], size: int, *arrays: Any) -> Any:

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxmal.backend import chunks, gpu
-from jaxmal.backend.compiler.operations import DEFINITIONS
+from jaxmal.backend.compiler.definitions import DEFINITIONS
 from jaxmal.backend.machine import aligned_empty, devices, on_cpu
 from jaxmal.backend.native import Kernel
 from jaxmal.backend.paths import is_small, native_kernel

@@ -19,6 +19,7 @@ from jaxmal.backend.machine import address_of, aligned_empty, devices, memory_of
 from jaxmal.backend.native import Function, host_triple
 from jaxmal.backend.programs import Program, Types
 from jaxmal.backend.ptx import as_ptx
+from jaxmal.backend.threads import share_done
 from jaxmal.core.axes import Shape, broadcast_batch
 
 # No GPU holds more threads at once than the first, and the second already keep it busy.
@@ -177,8 +178,7 @@ def eagerly(kernel: GpuKernel, program: Program, shapes: tuple[Shape, ...], leav
 
     def underway() -> float:
         now, whole, run, threads = boards[:, _PROGRESS : _THREADS + 1].T
-        fraction = np.nan_to_num(np.clip(now / np.where(whole > 0, whole, 1), 0, 1))
-        return (run + fraction * np.minimum(threads, size - run)).sum()
+        return (run + share_done(now, whole) * np.minimum(threads, size - run)).sum()
 
     def stop() -> bool:
         boards[:, _STOP] = 1

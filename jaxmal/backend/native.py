@@ -13,7 +13,7 @@ from jaxmal.backend.compiler.analysis import operations_within
 from jaxmal.backend.compiler.kernel import Source, source
 from jaxmal.backend.compiler.operations import Translation
 from jaxmal.backend.machine import HOST_MEMORY, address_of, aligned_empty, cores
-from jaxmal.backend.threads import in_threads
+from jaxmal.backend.threads import in_threads, share_done
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
 # 64-bit numbers in a cache line. Threads keep what they write that far apart.
@@ -111,7 +111,7 @@ class Kernel:
 
         def done() -> float:
             now, whole, blocks = board[2:, :3].T
-            return self.lanes * (blocks + np.nan_to_num(np.clip(now / np.where(whole > 0, whole, 1), 0, 1))).sum()
+            return self.lanes * (blocks + share_done(now, whole)).sum()
 
         def stop() -> bool:
             board[1] = 1

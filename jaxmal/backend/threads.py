@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from tqdm.auto import tqdm
 
 QUIET_SECONDS = 2.0
@@ -67,6 +68,11 @@ def in_threads(
                 outbox.get(timeout=_PATIENCE_SECONDS)
         if bar is not None:
             bar.close()
+
+
+def share_done(now: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """From what kernels last reported, which may be nothing, or NaN."""
+    return np.nan_to_num(np.clip(now / np.where(whole > 0, whole, 1), 0, 1))
 
 
 def _bar(total: int, unit: str, done: float) -> Any:

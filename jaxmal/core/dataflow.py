@@ -27,11 +27,11 @@ _JUMPING = "atan2 ceil eq floor ge gt le lt ne nextafter reduce_precision rem ro
 def dependence(function: Callable[..., Any], varied: Any) -> Dependence:
     """The roughest way in which `function(varied)` can depend on its argument. It errs on the rough side."""
     jaxpr = jax.make_jaxpr(function)(varied).jaxpr
-    levels = [Dependence.AFFINE if _is_real(v) else Dependence.CONTINUOUS for v in jaxpr.invars]
+    levels = [Dependence.AFFINE if _is_inexact(v) else Dependence.CONTINUOUS for v in jaxpr.invars]
     return Dependence(max(_propagate(jaxpr, levels), default=0))
 
 
-def _is_real(atom: Any) -> bool:
+def _is_inexact(atom: Any) -> bool:
     return bool(jax.dtypes.issubdtype(atom.aval.dtype, np.inexact))
 
 
@@ -56,10 +56,10 @@ def _propagate(jaxpr: Any, inputs: list[Any]) -> list[int]:
             nested = [level for each in inner for level in _propagate(each, _at_worst(each, operands))]
             level = max(_combine(equation, operands), *operands, *nested)
             # Whole numbers can follow real ones only in jumps. Whether a number is finite does not change along a path.
-            varied = any(_is_real(atom) and own for atom, own in zip(equation.invars, operands, strict=True))
+            varied = any(_is_inexact(atom) and own for atom, own in zip(equation.invars, operands, strict=True))
             rounds = varied and not inner and equation.primitive.name != "is_finite" and not _is_exempt(equation)
             levels.update(
-                {out: Dependence.JUMPS if rounds and not _is_real(out) else level for out in equation.outvars}
+                {out: Dependence.JUMPS if rounds and not _is_inexact(out) else level for out in equation.outvars}
             )
     return read(jaxpr.outvars)
 
@@ -68,7 +68,9 @@ def _at_worst(jaxpr: Any, operands: list[int]) -> list[int]:
     """Levels for the inputs of a loop's or a branch's body. Only a counter that starts constant stays so."""
     if len(jaxpr.invars) != len(operands):
         return [Dependence.CONTINUOUS] * len(jaxpr.invars)
-    return [Dependence.CONTINUOUS * (level > 0 or _is_real(v)) for v, level in zip(jaxpr.invars, operands, strict=True)]
+    return [
+        Dependence.CONTINUOUS * (level > 0 or _is_inexact(v)) for v, level in zip(jaxpr.invars, operands, strict=True)
+    ]
 
 
 def _is_exempt(equation: Any) -> bool:

@@ -1,26 +1,32 @@
 """Lyapunov exponents, measured in probabilities and not in their logarithms."""
 
+import dataclasses
 from typing import Any
 
 import diffrax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxmal.analysis.basins.survey import survey
 from jaxmal.analysis.coordinates import Chart, autonomous, jacobian_cost
 from jaxmal.analysis.precision import in_float64
-from jaxmal.analysis.programs import program
-from jaxmal.core.axes import over_batch
+from jaxmal.backend import Mode, run_batch
+from jaxmal.core.axes import Whole, record
 from jaxmal.core.checks import enforce, positive, within
 from jaxmal.dynamics import PiecewiseReplicator, Projection
 from jaxmal.games.base import Game
-from jaxmal.run.failures import Status, checked, then
+from jaxmal.run.failures import Run
+from jaxmal.run.ode.flow import Flow, Limits, Point
+from jaxmal.run.ode.paths import follow
+from jaxmal.run.ode.smooth import Smooth
 from jaxmal.run.starts import Start, as_start, begin
 from jaxmal.run.team import Team
 
 # For one Jacobian. A game of 2×2 actions reaches it at about 25 states.
 MAX_COST = 2 * 10**6
+_LIMITS = Limits(1e-10, 1e-8, 10**7)
 
 
 @in_float64
@@ -48,38 +54,41 @@ def lyapunov_exponents(
     enforce([positive("horizon", horizon), within("transient", transient, 0, 0.99)])
     # A generic frame has a share of every mode.
     basis = basis @ np.linalg.qr(np.random.default_rng(0).normal(size=(basis.shape[1],) * 2))[0]
-    return np.asarray(checked(*_exponents(team, start, basis, horizon * np.array([transient, 1.0]))))
+    times = horizon * np.array([transient, 1.0])
+    return np.asarray(run_batch(_Exponents(), (team, start, Whole((basis, times))), throw=True)[0])
 
 
-@program
-def _exponents(team: Team, start: Start, basis: Array, times: Array) -> tuple[Array, Array]:
-    def one(start: Start) -> tuple[Array, Array]:
+@record
+@dataclasses.dataclass(frozen=True)
+class _FrameFlow(Flow):
+    """A path, an orthonormal frame that turns with its perturbations, and their logarithmic growth."""
+
+    basis: Float[Array, "coordinates directions"]
+
+    def field(self, t: Array, point: Point) -> Point:
+        (y, frame, _), chart = self.unravel(point), Chart(self.team, self.fixed)
+        directions = self.basis @ frame
+        stretch = directions.T @ chart.policy_jacobian(y, directions)
+        turn = jnp.tril(stretch, -1)
+        return ravel_pytree((chart.velocity(y), frame @ (turn - turn.T), jnp.diagonal(stretch)))[0]
+
+    def settle(self, y: Point) -> Point:
+        return y
+
+    def error(self, y0: Point, y1: Point, estimate: Point) -> Float[Array, ""]:
+        allowed = self.limits.atol + self.limits.rtol * jnp.maximum(abs(y0), abs(y1))
+        return jnp.nan_to_num(jnp.sqrt(((estimate / allowed) ** 2).mean()), nan=jnp.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Exponents(Run):
+    def __call__(self, inputs: tuple[Team, Start, Whole], mode: Mode) -> tuple[Array, Array]:
+        team, start, (basis, times) = *inputs[:2], inputs[2].value
         memories, status = begin(team, start, 0.0)
-        chart = Chart(team, memories)
+        chart, size = Chart(team, memories), basis.shape[1]
         chart.team.refuse_unmarked_jumps(memories)
-
-        def field(_t: Any, state: Any, _args: Any) -> Any:
-            """The path, an orthonormal frame that turns with its perturbations, and their logarithmic growth."""
-            y, frame, _ = state
-            directions = basis @ frame
-            stretch = directions.T @ chart.policy_jacobian(y, directions)
-            turn = jnp.tril(stretch, -1)
-            return chart.velocity(y), frame @ (turn - turn.T), jnp.diagonal(stretch)
-
-        size = basis.shape[1]
-        solution = diffrax.diffeqsolve(
-            diffrax.ODETerm(field),
-            diffrax.Tsit5(),
-            0.0,
-            times[1],
-            times[1] * 1e-7,
-            (chart.origin, jnp.eye(size), jnp.zeros(size)),
-            saveat=diffrax.SaveAt(ts=times, fn=lambda _t, state, _args: state[2]),
-            stepsize_controller=diffrax.PIDController(1e-10, 1e-8),
-            max_steps=10**7,
-            throw=False,
-        )
-        growth = jnp.diff(solution.ys, axis=0)[0] / (times[1] - times[0])  # type: ignore[arg-type]
-        return jnp.sort(growth)[::-1], then(status, (solution.result == diffrax.RESULTS.successful, Status.NOT_FINITE))
-
-    return over_batch(one, start)
+        first, unravel = ravel_pytree((chart.origin, jnp.eye(size), jnp.zeros(size)))
+        flow = _FrameFlow(team, memories, jnp.zeros(()), 1.0, _LIMITS, unravel, basis)
+        stepper = Smooth(flow, times[1], mode, diffrax.Tsit5())
+        growth, *_, status = follow(stepper, first, status, times, lambda _, point: (unravel(point)[2], jnp.int32(0)))
+        return jnp.sort((growth[1] - growth[0]) / (times[1] - times[0]))[::-1], status

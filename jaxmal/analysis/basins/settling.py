@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmal.analysis.basins.survey import policy_jacobians, survey
 from jaxmal.analysis.coordinates import autonomous
-from jaxmal.analysis.programs import in_batches, program
+from jaxmal.analysis.programs import for_rows, in_batches, program
 from jaxmal.analysis.rows import Rows, flattened, take
 from jaxmal.core.axes import Ranked, batch_shape
 from jaxmal.games.base import Game
@@ -75,7 +75,7 @@ class Settler:
     def settle(self, rows: Rows) -> tuple[Rows, np.ndarray, np.ndarray]:
         """The last policies and positions, and which runs settled."""
         size = min(_BATCH, 16 * 4 ** int(np.ceil(np.log(max(len(rows[0]) / 16, 1)) / np.log(4))))
-        state = in_batches(functools.partial(_initial, self.team), size, rows)
+        state = for_rows(_initial, (self.team,), rows)
         position, settled, active = self.position(rows), np.zeros(len(rows[0]), bool), np.arange(len(rows[0]))
         elapsed = 0.0
         while len(active) and elapsed < self.horizon:
@@ -88,19 +88,17 @@ class Settler:
             state.step[:] = 0
             still = active[alive & (abs(reached - position[active]).max(-1) < self.stillness)]
             position[active[alive]] = reached[alive]
-            settled[still] = self._attracts(take(state.memory, still))
+            if len(still):
+                settled[still] = self._attracts(take(state.memory, still))
             active, elapsed = active[alive & ~settled[active]], elapsed + length
         return state.policy, position, settled
 
     def _attracts(self, memories: Any) -> np.ndarray:
         """Whether every mode decays or stands still."""
-        jacobians = np.nan_to_num(policy_jacobians(self.team, memories))
+        jacobians = np.nan_to_num(policy_jacobians(self.team, memories, len(self.basis)))
         values = np.linalg.eigvals(self.basis.T @ jacobians @ self.basis) / self.pace
         return np.asarray(((values.real < -1e-9) | (abs(values) < 1e-9)).all(-1))
 
 
-@program
-def _initial(team: Team, rows: Any) -> State:
-    return jax.vmap(lambda row: end(team, begin(team, Ranked(row, 1 + team.game.has_states), 0.0)[0], jnp.zeros(())))(
-        rows
-    )
+def _initial(team: Team, start: Any) -> State:
+    return end(team, begin(team, Ranked(start, 1 + team.game.has_states), 0.0)[0], jnp.zeros(()))

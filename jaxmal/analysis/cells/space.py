@@ -1,16 +1,14 @@
 """One state's game as a function of the other states' policies."""
 
-import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmal.analysis.cells.arrival import until_arrival
-from jaxmal.analysis.programs import evaluation_cost, in_batches, program
+from jaxmal.analysis.programs import evaluation_cost, for_rows
 from jaxmal.core.arrays import normalise, quotient
 from jaxmal.core.axes import Module
 from jaxmal.games.base import Game, Policy
@@ -107,10 +105,4 @@ class CellSpace(Module):
 
     def each(self, method: str, points: np.ndarray) -> Any:
         """A method's results at many points."""
-        size = int(np.clip(2**18 // self.cost, 2, 2**11))
-        return in_batches(functools.partial(_each, method, self), size, points)
-
-
-@functools.partial(program, static_argnums=0)
-def _each(method: str, space: CellSpace, points: Array) -> Any:
-    return jax.vmap(getattr(space, method))(points)
+        return for_rows(getattr(CellSpace, method), (self,), points)

@@ -111,19 +111,6 @@ def _per_step(game: Game, chains: Array, rewards: Float[Array, "players states k
     return jax.vmap(one)(chains, rewards, None if discounts[0] is None else jnp.array(discounts))
 
 
-def _solve(matrix: Float[Array, "states states"], right: Float[Array, "states 1"]) -> Float[Array, "states 1"]:
-    """Gauss–Jordan with pivoting. LAPACK would keep the whole evaluation from being compiled natively."""
-    index = jnp.arange(len(matrix))
-
-    def eliminate(k: Array, rows: Array) -> Array:
-        best = jnp.where(index >= k, abs(rows[:, k]), -1).argmax()
-        pivot = rows[best] / rows[best, k]
-        rows = rows.at[best].set(rows[k])
-        return (rows - rows[:, k, None] * pivot).at[k].set(pivot)
-
-    return jax.lax.fori_loop(0, len(matrix), eliminate, jnp.concatenate([matrix, right], 1))[:, len(matrix) :]
-
-
 def _best_replies(game: Game, policy: Policy) -> Int[Array, "players states"]:
     """Policy iteration. Without a discount it ranks actions by gain and then by bias, as reducible chains need."""
     play, players, rows = Play(game, policy), range(game.num_players), jnp.arange(game.num_states)
@@ -143,7 +130,7 @@ def _best_replies(game: Game, policy: Policy) -> Int[Array, "players states"]:
             identity = jnp.broadcast_to(jnp.eye(len(rows)), chains.shape)
             limits = _per_step(game, chains, identity)
             gains = einsum("psj,pjk->psk", limits, rewards)
-            future = jnp.nan_to_num(jax.vmap(_solve)(identity - chains + limits, rewards - gains))
+            future = jnp.nan_to_num(jnp.linalg.solve(identity - chains + limits, rewards - gains))
             among = [near_best(ahead(gains, k), among[k]) for k in players]
         else:
             discounts = jnp.array([game.discount_of(k) for k in players])[:, None, None]

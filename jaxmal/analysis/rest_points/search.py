@@ -1,16 +1,15 @@
 """The search of every face for rest points."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.coordinates import Chart, holds_policy, jacobian_cost, jacobians_at_once
+from jaxmal.analysis.coordinates import Chart, holds_policy, jacobian_cost
 from jaxmal.analysis.equilibria.regret import payoff_ranges
 from jaxmal.analysis.faces import count_faces, faces, legal_masks, random_on
-from jaxmal.analysis.programs import in_batches, program
+from jaxmal.analysis.programs import for_rows
 from jaxmal.analysis.rest_points.stability import (
     Linearisation,
     eigenvalues_within,
@@ -38,30 +37,21 @@ class Found(NamedTuple):
     continuum: np.ndarray
 
 
-@program
-def _anchor(team: Team, guesses: Any) -> tuple[Memories, Array]:
-    def one(guess: Any) -> Any:
-        chart = Chart.around(team, guess)
-        return chart.anchor, chart.origin
-
-    return jax.vmap(one)(guesses)
+def _anchor(team: Team, guess: Any) -> tuple[Memories, Array]:
+    chart = Chart.around(team, guess)
+    return chart.anchor, chart.origin
 
 
-@program
 def _descend(
-    team: Team, iterations: Array, anchors: Memories, ys: Array, masks: Any, paces: Array
+    team: Team, iterations: Array, anchor: Memories, y: Array, mask: Any, pace: Array
 ) -> tuple[Linearisation, Array]:
-    """Where each search ends, and whether that is a rest point. With no iterations it only linearises."""
-
-    def one(anchor: Memories, y: Array, mask: Any, pace: Array) -> Any:
-        chart = Chart(team, anchor)
-        # A policy that is not in logarithms is held on its face here, where its field may have a kink.
-        free = chart.by_part(lambda *_: 1.0, lambda player, _: mask[player] | (iterations == 0), lambda *_: 1.0)
-        root = chart.approach_rest(y, pace, iterations, free)
-        y = root.point * chart.units
-        return linearisation(chart, y, *root.carried), (root.error < tolerance(y)) & chart.is_consistent(y)
-
-    return jax.vmap(one)(anchors, ys, masks, paces)
+    """Where a search ends, and whether that is a rest point. With no iterations it only linearises."""
+    chart = Chart(team, anchor)
+    # A policy that is not in logarithms is held on its face here, where its field may have a kink.
+    free = chart.by_part(lambda *_: 1.0, lambda player, _: mask[player] | (iterations == 0), lambda *_: 1.0)
+    root = chart.approach_rest(y, pace, iterations, free)
+    y = root.point * chart.units
+    return linearisation(chart, y, *root.carried), (root.error < tolerance(y)) & chart.is_consistent(y)
 
 
 def _choices(team: Team, interior: bool) -> list[list[Any]]:
@@ -110,11 +100,11 @@ def search(team: Team, base: Any, interior: bool, starts: int | None, seed: int)
     guesses = [x if rule.keeps_q else x / x.sum(-1, keepdims=True) for rule, x in zip(team.rules, guesses, strict=True)]
     if base is not None:
         guesses = list(map(np.where, learns, guesses, with_state_axis(game, plain(team, as_start(team, base, "base")))))
-    anchors, y = in_batches(functools.partial(_anchor, team), jacobians_at_once(game), tuple(guesses))
+    anchors, y = for_rows(_anchor, (team,), tuple(guesses))
 
     def descend(rows: np.ndarray, y: np.ndarray, iterations: int = 0, pace: Any = 1.0) -> Any:
         starts = take(anchors, rows), y, take(masks, rows), np.broadcast_to(pace, len(rows))
-        return in_batches(functools.partial(_descend, team, iterations), jacobians_at_once(game), *starts)
+        return for_rows(_descend, (team, iterations), *starts)
 
     rows = np.arange(len(face))
     ends, solved = descend(rows, y, 50, descend(rows, y)[0].pace)

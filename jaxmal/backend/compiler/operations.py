@@ -13,20 +13,26 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from jaxmal.backend.compiler.definitions import DEFINITIONS
 from jaxmal.backend.compiler.instructions import BOOL, INT32, UnsupportedError
 from jaxmal.core.arrays import WITHOUT_NAN
 from jaxmal.core.axes import Shape
 
 # The name of a scope whose comparison `done < total` tells how far a run has come.
 PROGRESS = "jaxmal_progress"
-# Primitives that are compiled as the JAX function `definition(*operands, **params)`.
-DEFINITIONS: dict[str, Callable[..., Any]] = {}
 _CALLS = {
     **dict.fromkeys(["jit", "remat2"], "jaxpr"),
     **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"], "call_jaxpr"),
     "custom_vmap_call": "call",
 }
 _IDENTITIES = {"copy", "device_put", "name", "optimization_barrier", "stop_gradient"}
+
+
+def _for_cpu(platforms: Sequence[Any]) -> int:
+    """Which branch of `platform_dependent` to take, on a GPU too. The last one may be a default, with None."""
+    if not (fitting := [number for number, each in enumerate(platforms) if each is None or "cpu" in each]):
+        raise UnsupportedError("it has no branch for a CPU")
+    return fitting[0]
 
 
 @dataclasses.dataclass(eq=False)
@@ -123,7 +129,11 @@ class Translation:
             return self._scan(inputs, types, **params)
         if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
             return self._while(inputs, **params)
-        if name == "cond" and not params.get("branches_platforms"):
+        if name == "platform_index":
+            return [self._constant(_for_cpu(params["platforms"]), types[0].dtype)]
+        if name == "cond" and (platforms := params.get("branches_platforms")):
+            return self._call(params["branches"][_for_cpu(platforms)], inputs[1:])
+        if name == "cond":
             return self._cond(inputs[0], inputs[1:], types, params["branches"])
         if name == "lt" and PROGRESS in str(equation.source_info.name_stack):
             name = "progress"

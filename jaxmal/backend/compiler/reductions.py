@@ -5,15 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmal.backend.compiler import arithmetic as do
-from jaxmal.backend.compiler.arrays import Array, filled, in_tiles, mapped, positions, repeat, stored
+from jaxmal.backend.compiler.arrays import Array, copied, filled, in_tiles, mapped, positions, repeat, stored
 from jaxmal.backend.compiler.indices import Index, Position, as_value, offset, parts
-from jaxmal.backend.compiler.instructions import UnsupportedError, Value
-from jaxmal.backend.compiler.operations import DEFINITIONS, Variable
+from jaxmal.backend.compiler.instructions import Value
+from jaxmal.backend.compiler.operations import Variable
 from jaxmal.backend.compiler.shapes import broadcast, transpose
 from jaxmal.backend.compiler.storage import Buffer, Memory, Registers
 from jaxmal.core.axes import Shape
@@ -22,7 +20,6 @@ from jaxmal.core.axes import Shape
 _UNROLLED, _PER_TRIP = 144, 24
 # Outside loops the time to compile counts for more than the time to run.
 _UNROLLED_ONCE = 24
-_LONGEST_SORT = 512
 
 # Takes what has been gathered, and more terms: each has an index, and an entry of every operand.
 Step = Callable[[list[Value], list[tuple[Index, list[Value]]]], list[Value]]
@@ -35,7 +32,7 @@ def _tiles(memory: Memory, shape: Shape, terms: int, dtype: np.dtype, varying: b
         body(storage, positions(shape))
         return storage
     storage = memory.allocate(size, dtype, varying)
-    in_tiles(memory.code, shape, functools.partial(body, storage), not varying, most=5)
+    in_tiles(memory.code, shape, functools.partial(body, storage), not varying, most=5 if varying else 16)
     storage.touch()
     return storage
 
@@ -119,13 +116,18 @@ def _sum_of_products(memory: Memory, out: Variable, *factors: Array, axes: Seque
 
 def _dot(memory: Memory, out: Variable, *factors: Array, dimension_numbers: Any, **_: Any) -> Array:
     summed, batch = dimension_numbers
-    shape, free, aligned = out.shape + tuple(factors[0].shape[axis] for axis in summed[0]), len(batch[0]), []
+    shape, free = out.shape + tuple(factors[0].shape[axis] for axis in summed[0]), len(batch[0])
+    aligned: list[Array] = []
     for factor, own_summed, own_batch in zip(factors, summed, batch, strict=True):
         own = [axis for axis in range(len(factor.shape)) if axis not in (*own_summed, *own_batch)]
-        places = [*range(len(own_batch)), *range(free, free := free + len(own)), *range(len(out.shape), len(shape))]
+        places = [*range(len(own_batch)), *range(len(out.shape), len(shape)), *range(free, free := free + len(own))]
         if factor.dtype != out.dtype:
             factor = mapped(functools.partial(do.convert, dtype=out.dtype), out.dtype, factor)
-        aligned.append(broadcast(memory, transpose(factor, [*own_batch, *own, *own_summed]), shape, places))
+        factor = transpose(factor, [*own_batch, *own_summed, *own])
+        # A single run takes vectors along the result's last axis. It pays to lay out in that order what is often read.
+        if aligned and not (factor.varying or factor.flat) and math.prod(shape) >= max(8 * factor.size, 8 * _UNROLLED):
+            factor = copied(memory, factor)
+        aligned.append(broadcast(memory, factor, shape, places))
     return _products(memory, out, aligned[0], aligned[1])
 
 
@@ -169,23 +171,6 @@ def _cumulative(name: str, memory: Memory, out: Variable, array: Array, *, axis:
     return stored(_tiles(memory, others, out.size, out.dtype, array.varying, body, out.size), out.shape)
 
 
-def _sort(*operands: jax.Array, dimension: int, num_keys: int, **_: Any) -> list[jax.Array]:
-    """Each entry's rank is the number that come before it. That is quadratic, but has no branches."""
-    count = operands[0].shape[dimension]
-    if count > _LONGEST_SORT:
-        raise UnsupportedError(f"it sorts {count:,} entries")
-    operands, index = tuple(jnp.moveaxis(each, dimension, -1) for each in operands), jnp.arange(count, dtype=np.int32)
-    before = index < index[:, None]
-    for key in reversed(operands[:num_keys]):
-        theirs, own = key[..., None, :], key[..., None]
-        less = (theirs < own) | (jnp.isnan(own) & ~jnp.isnan(theirs))
-        before = less | (before & ~jnp.swapaxes(less, -1, -2))
-    ranks = before.sum(-1, dtype=np.int32)
-    order = jnp.where(ranks[..., None, :] == index[:, None], index, 0).sum(-1, dtype=np.int32)
-    return [jnp.moveaxis(jnp.take_along_axis(each, order, -1, mode="clip"), -1, dimension) for each in operands]
-
-
-DEFINITIONS["sort"] = _sort
 RULES: dict[str, Callable[..., Array]] = {
     **{f"reduce_{name}": functools.partial(_plain, name) for name in _COMBINE},
     **{f"cum{name}": functools.partial(_cumulative, name) for name in ("sum", "prod", "max", "min")},
