@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jaxmal.backend import batching, driver
+from jaxmal.backend import batching, driver, paths
 from jaxmal.backend.compiler.gpu_kernel import BLOCK
 from jaxmal.backend.machine import address_of
 from jaxmal.backend.native import Function
@@ -86,7 +86,8 @@ def replace_driver(monkeypatch):
 
 def install(monkeypatch):
     """It returns a function that undoes the rest."""
-    monkeypatch.setattr(batching, "on_cpu", lambda: False)
+    for module in batching, paths:
+        monkeypatch.setattr(module, "on_cpu", lambda: False)
     replace_driver(monkeypatch)
 
     def lower(cpu):

@@ -1,6 +1,7 @@
 """A GPU gives what the CPU gives. Where there is none, the same kernels run on an emulation of it."""
 
 import functools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -236,12 +237,20 @@ def test_a_small_batch_goes_to_the_cpu_under_jit_too(launches, monkeypatch):
     assert len(launches) == 1 and not found[0].committed and {each.platform for each in found[0].devices()} == {"cpu"}
 
 
+def refuse(_):
+    raise UnsupportedError("there is no cuda-core")
+
+
+@pytest.mark.parametrize("name", ["iterate", "simulate"])
+def test_on_xla_the_steps_have_a_known_count(name, gpu, monkeypatch):
+    monkeypatch.setattr(driver, "require_gpu", refuse)
+    loops = re.findall(r" while\(.*", jax.jit(JOBS[name]).lower(STARTS).compile().as_text())
+    assert loops and all("known_trip_count" in loop for loop in loops)
+
+
 @pytest.mark.parametrize("name", ["smooth", "piecewise", "sliding", "iterate", "simulate"])
 def test_without_cuda_core_xla_gives_the_same(name, launches, monkeypatch, float32):
     """It has to compute in float64 while JAX does not."""
-
-    def refuse(_):
-        raise UnsupportedError("there is no cuda-core")
 
     def outcome(starts):
         return JOBS[name](starts)[0][:, -1, 0, 0].sum()

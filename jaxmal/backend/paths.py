@@ -13,10 +13,11 @@ from jaxmal.backend.compiler.instructions import UnsupportedError
 from jaxmal.backend.compiler.loops import length
 from jaxmal.backend.compiler.operations import Translation
 from jaxmal.backend.gpu import ENOUGH_THREADS, GpuKernel
-from jaxmal.backend.machine import cores, memory_of
+from jaxmal.backend.machine import cores, devices, memory_of, on_cpu
 from jaxmal.backend.native import Kernel, vector_width
 from jaxmal.backend.programs import Program
-from jaxmal.core.axes import Shape, broadcast_batch
+from jaxmal.core.axes import Shape, batch_shape, broadcast_batch
+from jaxmal.core.checks import is_traced
 
 _LOG = logging.getLogger("jaxmal")
 # Emitting code marks the translation, which users' threads may share.
@@ -32,6 +33,17 @@ _RUNS_PER_CORE = 256
 def is_small(program: Program, shapes: Sequence[Shape]) -> bool:
     """Whether the CPU would be done before a GPU, whose threads are many and slow."""
     return math.prod(broadcast_batch(list(shapes))) * program.widest_batch < _RUNS_PER_CORE * cores()
+
+
+def needs_static_loops(inputs: Any) -> bool:
+    """Whether a batch may go to XLA on a GPU, which asks the host before each trip of a loop of unknown length."""
+    if on_cpu() or (not is_traced(inputs) and math.prod(batch_shape(inputs)) < _RUNS_PER_CORE * cores()):
+        return False
+    try:
+        driver.require_gpu(devices()[0])
+    except UnsupportedError:
+        return True
+    return False
 
 
 def native_kernel(program: Program, shapes: Sequence[Shape], device: Any = None) -> Kernel | GpuKernel | None:

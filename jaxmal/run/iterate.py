@@ -13,7 +13,7 @@ from jaxmal.games.base import Game
 from jaxmal.run.failures import Run, then
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import as_start, begin, end
-from jaxmal.run.stepping import Steps, apply_change, take_steps
+from jaxmal.run.stepping import Steps, Stretches, apply_change, take_steps
 from jaxmal.run.team import Memories, Team, motion_at
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
@@ -58,17 +58,17 @@ def iterate(
     clock = Steps.of(start, steps, save_every)
     problem = Problem(team, start, clock, as_save(team, save, dtype))
     check_fits(problem, clock.saves)
-    return trajectory(_Iterate(clock.saves, dtype=dtype), problem, clock.ts, throw)
+    return trajectory(_Iterate(Stretches.of(problem), dtype=dtype), problem, clock.ts, throw)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Iterate(Run):
-    saves: int
+    stretches: Stretches
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
         problem, clock = problem.prepared(), problem.clock
         memories, status = begin(problem.team, problem.start, clock.first)
-        memories, saved, seen = take_steps(problem, self.saves, memories, _advance, _observe, mode)
+        memories, saved, seen = take_steps(problem, self.stretches, memories, _advance, _observe, mode)
         final = problem.final(end(problem.team, memories, clock.first + clock.count))
         return {**saved, "final": final}, then(status, (False, seen))
 

@@ -23,7 +23,7 @@ from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform
 from jaxmal.run.play.rounds import Index, Players, Round, sampling
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import as_start, begin, end
-from jaxmal.run.stepping import Steps, take_steps
+from jaxmal.run.stepping import Steps, Stretches, take_steps
 from jaxmal.run.team import Team
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
@@ -74,8 +74,8 @@ def simulate(
         return Problem(team, start, clock, kept, Seed(words, index))
 
     check_fits(problem(np.broadcast_to(0, shape)), clock.saves, record * game.num_states * math.prod(game.num_actions))
-    index = np.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
-    return trajectory(_Simulate(clock.saves, bool(record), dtype=dtype), problem(index), clock.ts, throw)
+    inputs = problem(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
+    return trajectory(_Simulate(Stretches.of(inputs), bool(record), dtype=dtype), inputs, clock.ts, throw)
 
 
 class _Tally(NamedTuple):
@@ -94,7 +94,7 @@ class _Play(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Simulate(Run):
-    saves: int
+    stretches: Stretches
     record: bool
 
     def check_derivative(self, first: bool) -> None:
@@ -117,7 +117,7 @@ class _Simulate(Run):
             _Tally(zeros, zeros, counts) if self.record else None,
         )
         advance = functools.partial(_advance, Sampler(game))
-        play, (saved, means), seen = take_steps(problem, self.saves, play, advance, _observe, mode)
+        play, (saved, means), seen = take_steps(problem, self.stretches, play, advance, _observe, mode)
         players = play.players
         final = problem.final(
             end(team, players.memories.whole(), clock.first + clock.count, players.state, players.earned)

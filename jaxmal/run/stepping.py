@@ -1,6 +1,7 @@
 """The loop that `iterate` and `simulate` share: whole steps, with a save after every so many."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxmal.backend import Mode, before
+from jaxmal.backend import Mode, before, needs_static_loops
 from jaxmal.core.axes import flatten, record
 from jaxmal.core.checks import as_count, is_traced
 from jaxmal.core.loops import Loop
@@ -37,7 +38,7 @@ def apply_change(memory: Memory, change: Memory) -> Memory:
 
 
 class Steps(NamedTuple):
-    """A stepping run's clock. Only the number of saves is compiled in, so a longer run needs no new code."""
+    """A stepping run's clock. Its numbers are inputs, so a longer run needs no new code."""
 
     first: Any
     count: Any
@@ -61,6 +62,19 @@ class Steps(NamedTuple):
         )
 
 
+class Stretches(NamedTuple):
+    """What is compiled in of a run's clock."""
+
+    saves: int
+    lengths: tuple[int, ...] | None  # The numbers of steps that lie between saves, if the back end gains by them.
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Stretches":
+        clock: Steps = problem.clock
+        lengths = tuple({0, int(clock.save_every), int(clock.count % clock.save_every)})
+        return cls(clock.saves, lengths if needs_static_loops(problem) else None)
+
+
 class _Progress(NamedTuple):
     position: Int[Array, ""]  # The steps taken in this run.
     state: Any
@@ -82,7 +96,12 @@ class _UntilSave(Loop):
 
 
 def take_steps(
-    problem: Problem, saves: int, state: Any, advance: Callable[..., Any], observe: Callable[..., Any], mode: Mode
+    problem: Problem,
+    stretches: Stretches,
+    state: Any,
+    advance: Callable[..., Any],
+    observe: Callable[..., Any],
+    mode: Mode,
 ) -> tuple[Any, Any, Int[Array, ""]]:
     """The last state, the observations and their status.
 
@@ -93,10 +112,20 @@ def take_steps(
 
     def until_save(carry: tuple[_Progress, Array], index: Array) -> tuple[Any, Any]:
         until = jnp.minimum(index * clock.save_every.astype(np.uint32), clock.count.astype(np.uint32)).astype(np.int32)
-        now, _ = _UntilSave(problem, until, advance).run(carry[0], reversible=mode == Mode.REVERSE)
+        loop = _UntilSave(problem, until, advance)
+        # The gradient of a scan would keep every step.
+        if stretches.lengths is None or mode == Mode.REVERSE:
+            now, _ = loop.run(carry[0], reversible=mode == Mode.REVERSE)
+        else:
+            scans = [functools.partial(jax.lax.scan, loop.step, length=each) for each in stretches.lengths]
+            now, _ = jax.lax.switch(
+                (jnp.array(stretches.lengths) == until - carry[0].position).argmax(), scans, carry[0]
+            )
         state, kept, status = observe(problem, now.state, clock.first + until)
         return (now._replace(state=state), earliest(carry[1], status)), kept
 
     zero = jnp.int32(0)
-    (last, status), kept = jax.lax.scan(until_save, (_Progress(zero, state), zero), jnp.arange(saves, dtype=np.uint32))
+    (last, status), kept = jax.lax.scan(
+        until_save, (_Progress(zero, state), zero), jnp.arange(stretches.saves, dtype=np.uint32)
+    )
     return last.state, kept, status

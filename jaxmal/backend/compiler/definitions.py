@@ -42,24 +42,18 @@ def _for_each_matrix(function: Callable[..., Any], *matrices: Array, **params: A
 
 
 def _lu(matrix: Array) -> tuple[Array, Array, Array]:
-    """With partial pivoting. Rows are swapped by selection, so that all lanes read the same places."""
+    """With partial pivoting, as in LAPACK."""
     rows, columns = (jnp.arange(count, dtype=np.int32) for count in matrix.shape)
 
     def eliminate(carry: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
         pivot = jax.lax.argmax(jnp.where(rows >= k, abs(row(carry[0].T, k)), -1), 0, np.int32)
-
-        def swapped(array: Array) -> tuple[Array, Array]:
-            """Also the new row k."""
-            index = rows.reshape(-1, *(1,) * (array.ndim - 1))
-            top = jnp.where(index == pivot, array, 0).sum(0, dtype=array.dtype)
-            return jnp.where(index == k, top, jnp.where(index == pivot, row(array, k), array)), top
-
-        (matrix, top), (order, _), (column, size) = map(swapped, (*carry, row(carry[0].T, k)))
-        factors, below = (column / jnp.where(size == 0, 1, size))[:, None], (rows > k)[:, None]
-        return (
-            jnp.where(below & (columns >= k), jnp.where(columns == k, factors, matrix - factors * top), matrix),
-            order,
-        ), pivot
+        # Both rows are read first, so that the swap can be done in place.
+        pairs = [(each, row(each, k), row(each, pivot)) for each in carry]
+        matrix, order = (with_row(with_row(each, pivot, old), k, new) for each, old, new in pairs)
+        top, column = row(matrix, k), row(matrix.T, k)
+        factors = column / jnp.where(row(top, k) == 0, 1, row(top, k))
+        matrix -= jnp.where(rows > k, factors, 0)[:, None] * jnp.where(columns > k, top, 0)
+        return (jax.lax.dynamic_update_index_in_dim(matrix, jnp.where(rows > k, factors, column), k, 1), order), pivot
 
     (matrix, order), pivots = jax.lax.scan(eliminate, (matrix, rows), rows[: len(columns)])
     return matrix, pivots, order
