@@ -62,3 +62,39 @@ def test_greedy_model_and_a_users_classifier():
     assert found.label.tolist() == [1, 0, 1]
     with pytest.raises(TypeError, match="whole number"):
         jm.basins(model, GAME, starts, classify=lambda policy: policy[0][0], horizon=10)
+
+
+def with_a_rare_state(second, chance):
+    rewards = np.array([[[0.2, 1], [0, 0.6]], second])
+    return jm.MarkovGame((rewards, rewards.swapaxes(1, 2)), np.broadcast_to([1 - chance, chance], (2, 2, 2, 2)))
+
+
+@pytest.mark.parametrize("chance", [1e-4, 1e-6])
+@pytest.mark.parametrize("model", [StateCoupledReplicator(), MeanField(jm.learners.Automata(0.1))])
+def test_a_rare_state_is_slow_but_not_at_rest(model, chance):
+    game = with_a_rare_state([[0.2, 1], [0, 0.6]], chance)
+    starts = jm.random_policy(game, KEY, 32)
+    assert jm.basins(model, game, starts).share.tolist() == [1]
+    found = jm.basins(model, with_a_rare_state(np.eye(2), chance), starts)
+    np.testing.assert_array_equal(found.label, starts[0][:, 1, 0] + starts[1][:, 1, 0] < 1)
+
+
+@pytest.mark.parametrize("exploration", [jm.learners.EpsilonGreedy(1e-3), jm.learners.Boltzmann(0.02)])
+def test_the_values_of_rare_actions_split_no_attractor(exploration):
+    first = np.random.default_rng(0).integers(2, size=(40, 1)) == [0, 1]
+    starts = jm.QValues(first + np.random.default_rng(1).uniform(0, 0.5, (40, 2)))
+    game = jm.NormalFormGame.symmetric(np.eye(2))
+    found = jm.basins(MeanField(jm.learners.QLearning(0.1, exploration)), game, (starts, starts))
+    assert len(found.share) == 2
+    np.testing.assert_array_equal(found.attractors[0][found.label] > 0.5, first)
+
+
+def test_an_attracting_continuum_is_one_attractor():
+    game = jm.PopulationGame([[3, 3, 0.9], [3, 3, 0], [1, 5, 1]])
+    starts = jm.random_policy(game, KEY, 60)
+    found, ends = jm.basins(Replicator(), game, starts), jm.solve(Replicator(), game, starts, [0, 1e4]).policy[0][:, -1]
+    np.testing.assert_array_equal(found.label, ends[:, 2] > 0.5)
+    # The paths on the two sides of its boundary end on the edge and in the corner.
+    (points,) = jm.basin_boundary(Replicator(), game, starts, points=4).policy
+    sides = points[:, None] + 1e-6 * np.array([[1, 0, -1], [-1, 0, 1]])
+    close(jm.solve(Replicator(), game, (sides,), [0, 1e5]).policy[0][..., -1, 2], [[0, 1]] * 4, 1e-3)

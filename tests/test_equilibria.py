@@ -1,4 +1,5 @@
 import itertools
+from fractions import Fraction
 
 import jax
 import numpy as np
@@ -87,7 +88,7 @@ def test_a_huge_penalty_excuses_no_regret():
     without = jm.nash_equilibria(jm.NormalFormGame(payoffs[:, :3]))
     payoffs[0, 3, 1:] = -1e9
     found = jm.nash_equilibria(jm.NormalFormGame(payoffs))
-    assert (found.regret < 1e-5).all() and not found.complete
+    assert (found.regret < 1e-12).all() and found.complete
     payoffs[0, 3] = -1e9
     found = jm.nash_equilibria(jm.NormalFormGame(payoffs))
     assert found.complete and not found.policy[0][:, 3].any()
@@ -155,3 +156,43 @@ def test_limits_are_refused_at_once():
         jm.pure_equilibria(jm.MarkovGame(*truth.random_arrays(0, (3, 3), 20)[:2]))
     with pytest.raises(TypeError, match="cannot run under jit"):
         jax.jit(jm.nash_equilibria)(jm.games.stag_hunt())
+
+
+def by_supports(first, second):
+    """The equilibria of a game without ties, in exact arithmetic."""
+
+    def equalising(table, own, other):
+        rows = [[*map(Fraction, table[row, other]), -1, 0] for row in own] + [[*[1] * len(other), 0, 1]]
+        rows = np.array(rows, object) * Fraction(1)
+        for k in range(len(rows)):
+            pivot = k + np.flatnonzero(rows[k:, k])[0]
+            rows[[k, pivot]] = rows[[pivot, k]]
+            rows[k] /= rows[k, k]
+            rows -= np.outer(rows[:, k] * (np.arange(len(rows)) != k), rows[k])
+        x = np.zeros(table.shape[1], object)
+        x[other] = rows[:-1, -1]
+        return x.astype(float), min(x) >= 0 and max(np.frompyfunc(Fraction, 1, 1)(table) @ x) == rows[-1, -1]
+
+    supports = [list(each) for size in range(1, 5) for each in itertools.combinations(range(4), size)]
+    pairs = ((a, b) for a in supports for b in supports if len(a) == len(b))
+    both = ((equalising(second.T, b, a), equalising(first, a, b)) for a, b in pairs)
+    return np.array([np.append(x, y) for (x, holds), (y, too) in both if holds and too])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_list_is_complete_despite_huge_penalties(seed):
+    rng = np.random.default_rng(seed)
+    payoffs = rng.random((2, 4, 4)) + np.eye(4) / 2
+    payoffs[(0, 1), rng.integers(4, size=2), rng.integers(4, size=2)] = -(10.0 ** (6 + seed))
+    found, expected = jm.nash_equilibria(jm.NormalFormGame(payoffs)), by_supports(*payoffs)
+    assert found.complete and len(found) == len(expected)
+    assert abs(np.hstack(found.policy)[:, None] - expected).max(-1).min(0).max() < 1e-14
+
+
+@pytest.mark.parametrize("discount", [0.9, 0.99, 0.999, 0.9999])
+def test_a_patient_absorbing_game(discount):
+    """Row 0 ends the game. Indifference gives P(row 0) = (1 − γ) / (3 − γ) and P(column 0) = 1/3."""
+    rewards = np.array([[[2, 0], [0, 1]], [[2, 2], [2, 2]], [[0, 0], [0, 0]]])
+    successors = np.array([[[1, 2], [0, 0]], [[1, 1], [1, 1]], [[2, 2], [2, 2]]])
+    x, y = jm.nash_equilibria(jm.MarkovGame((rewards, -rewards), successors=successors, discount=discount)).policy
+    close([x[0, 0, 0] * (3 - discount) / (1 - discount), y[0, 0, 0]], [1, 1 / 3], 1e-6)

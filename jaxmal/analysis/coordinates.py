@@ -14,11 +14,11 @@ from jaxmal.analysis.programs import evaluation_cost
 from jaxmal.analysis.roots import Approach, Vector, approach_root
 from jaxmal.core.arrays import Logits, expectation, normalise
 from jaxmal.core.axes import batch_shape
+from jaxmal.core.checks import is_traced
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.policies import check_game
 from jaxmal.games.replies import reward_scales
-from jaxmal.learners.rule import Rule
 from jaxmal.run.team import Memories, Team, overlay
 
 # For one Jacobian. A game of 2×2 actions reaches it at about 175 states.
@@ -33,9 +33,14 @@ def _last(*arguments: Any) -> Any:
     return arguments[-1]
 
 
-def holds_policy(rule: Any) -> bool:
-    """Whether the rule's memory is the policy itself."""
-    return not rule.keeps_q and type(getattr(rule, "learner", rule)).init is Rule.init
+def holds_policy(rule: Any, actions: int) -> bool:
+    """Whether the rule's memory is the policy itself, as it is for a policy of no special kind."""
+    example = np.arange(1, actions + 1) / (actions * (actions + 1) / 2)
+    if rule.keeps_q or getattr(jax.eval_shape(lambda x: rule.init(x), example), "shape", None) != example.shape:
+        return False
+    with jax.ensure_compile_time_eval():
+        memory = rule.init(jax.device_put(example))
+    return not is_traced(memory) and np.allclose(memory, example)
 
 
 def jacobian_cost(game: Game) -> int:
@@ -65,19 +70,21 @@ class Chart:
     """Coordinates around some memories of an unbatched team.
 
     They fix what the coordinates cannot change: the face of a policy in logarithms, the greedy actions of a rule that
-    switches, and the states that do not learn.
+    switches, and the states that do not learn. Given a policy to hold, all who keep Q-values play that.
     """
 
-    def __init__(self, team: Team, memories: Memories) -> None:
+    def __init__(self, team: Team, memories: Memories, held: Policy | None = None) -> None:
         self.team, self.anchor = team.at(0.0), memories
         self.template = self.team.moving(memories)
         self.origin, self._unravel = ravel_pytree(self.template)
-        self.held = self.team.policy(memories)
+        self.holds_policy = list(map(holds_policy, self.team.rules, team.game.num_actions))
+        pairs = zip(self.team.rules, held or self.team.policy(memories), strict=True)
+        self.held = tuple(x if (rule.keeps_q if held else rule.switches) else None for rule, x in pairs)
 
     @classmethod
-    def around(cls, team: Team, arrays: Any) -> "Chart":
+    def around(cls, team: Team, arrays: Any, held: Policy | None = None) -> "Chart":
         """From each player's policy or Q-values."""
-        return cls(team, team.at(0.0).init(arrays))
+        return cls(team, team.at(0.0).init(arrays), held)
 
     def memories(self, y: Vector) -> Memories:
         return overlay(self._unravel(y), self.anchor)
@@ -91,12 +98,7 @@ class Chart:
         return jax.tree.map(one, self.anchor, self.memories(1.0 * entering), is_leaf=_is_logits)
 
     def policy(self, memories: Memories) -> Policy:
-        policies = zip(self.team.rules, self.held, self.team.policy(memories), strict=True)
-        return tuple(held if rule.switches else policy for rule, held, policy in policies)
-
-    def motion(self, y: Vector) -> Memories:
-        memories = self.memories(y)
-        return self.team.motion(memories, 0.0, self.policy(memories))
+        return overlay(self.held, self.team.policy(memories))
 
     def by_part(self, log: Any, simplex: Any, free: Any, *trees: Memories) -> Vector:
         """A vector from one function per kind of part, each of the player, the anchor's part and the trees'."""
@@ -106,9 +108,7 @@ class Chart:
                 return None
             if _is_logits(part):
                 return jnp.broadcast_to(log(player, part, *(other.log for other in others)), part.log.shape)
-            return jnp.broadcast_to(
-                (simplex if holds_policy(self.team.rules[player]) else free)(player, part, *others), part.shape
-            )
+            return jnp.broadcast_to((simplex if self.holds_policy[player] else free)(player, part, *others), part.shape)
 
         def is_part(node: Any) -> bool:
             return node is None or _is_logits(node)
@@ -147,11 +147,21 @@ class Chart:
 
     def velocity(self, y: Vector) -> Vector:
         """For a logarithm, the growth rate of its probability."""
+        return self._as_rates(y, self.team.motion(memories := self.memories(y), 0.0, self.policy(memories)))
 
+    def factors(self, y: Vector) -> tuple[Vector, Vector]:
+        """The velocity as a product: how often each coordinate is updated, and its mean change when it is."""
+        frequencies, changes = self.team.factors(memories := self.memories(y), self.policy(memories))
+        return ravel_pytree(frequencies)[0], self._as_rates(y, changes)
+
+    def change(self, y: Vector) -> Vector:
+        return self.factors(y)[1]
+
+    def _as_rates(self, y: Vector, motion: Memories) -> Vector:
         def growth(_: int, part: Logits, log: Array, rate: Array) -> Array:
             return rate - expectation(part._replace(log=log).policy, rate)
 
-        return self.by_part(growth, _last, _last, self._unravel(y), self.motion(y))
+        return self.by_part(growth, _last, _last, self._unravel(y), motion)
 
     def excess(self, y: Vector) -> Vector:
         """How far each simplex is from being normalised. It is the same for all its coordinates."""
@@ -161,26 +171,28 @@ class Chart:
 
         return self.by_part(of_logs, lambda _, _part, x: x.sum(-1, keepdims=True) - 1, lambda *_: 0.0, self._unravel(y))
 
-    def pace(self, velocity: Vector, jacobian: Array) -> Array:
+    def pace(self, change: Vector, jacobian: Array) -> Array:
         """The model's rate of change near a point, by which to scale its equations."""
-        sizes = abs(jacobian * self.units).max(-1) + abs(velocity)
+        sizes = abs(jacobian * self.units).max(-1) + abs(change)
         size = jnp.where(self.alive, sizes / self.units, 0).max()
         return jax.lax.stop_gradient(jnp.where(size > 0, size, 1))
 
-    def imbalance(self, y: Vector, pace: Array, velocity: Vector | None = None) -> Vector:
+    def imbalance(self, y: Vector, pace: Array, change: Vector | None = None) -> Vector:
         """Zero exactly at a normalised rest point of the face."""
-        velocity, units = self.velocity(y) if velocity is None else velocity, self.units
-        return jnp.where(self.on_face, velocity / (pace * units) - self.excess(y), (self.origin - y) / units)
+        change, units = self.change(y) if change is None else change, self.units
+        return jnp.where(self.on_face, change / (pace * units) - self.excess(y), (self.origin - y) / units)
 
-    def approach_rest(self, y: Vector, pace: Array, iterations: Array, free: Any = 1) -> Approach:
-        """In `units`, with all but the `free` coordinates at 0. It carries the velocity, and its Jacobian in `y`."""
+    def approach_rest(
+        self, y: Vector, pace: Array, iterations: Array | int, free: Any = 1, damping: Any = 0.1
+    ) -> Approach:
+        """In `units`, with all but the `free` coordinates at 0. It carries the change, and its Jacobian in `y`."""
         units = self.units
 
         def equations(u: Vector) -> tuple[Vector, Vector]:
-            velocity = self.velocity(u * free * units)
-            return self.imbalance(u * free * units, pace, velocity), velocity
+            change = self.change(u * free * units)
+            return self.imbalance(u * free * units, pace, change), change
 
-        root = approach_root(equations, y / units, iterations, carry=True)
+        root = approach_root(equations, y / units, iterations, damping=damping, carry=True)
         return root._replace(point=root.point * free, carried=(root.carried[0], root.carried[1] / units))
 
     def is_consistent(self, y: Vector) -> Bool[Array, ""]:

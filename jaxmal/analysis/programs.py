@@ -14,6 +14,8 @@ from jaxtyping import Array
 
 from jaxmal.analysis.rows import joined
 from jaxmal.backend import Job, Mode, run_batch
+from jaxmal.backend.machine import cores
+from jaxmal.backend.native import vector_width
 from jaxmal.core.axes import Whole, flatten, own_axes, record
 from jaxmal.core.checks import in_sweep, is_traced
 from jaxmal.core.placement import by_size
@@ -97,8 +99,10 @@ class _Rows:
 def for_rows(function: Callable[..., Any], shared: tuple[Any, ...], *arrays: Any) -> Any:
     """`function(*shared, *row)` for each row of the arrays, in NumPy. Each function is compiled once."""
     total = len(jax.tree.leaves(arrays)[0])
-    if not total:
-        arrays = jax.tree.map(lambda array: np.zeros((1, *array.shape[1:]), array.dtype), arrays)
+    if total < (least := cores() * vector_width()):
+        # Fewer rows would take no less time, and would need code for other lanes.
+        rows = np.minimum(np.arange(least), total - 1)
+        arrays = jax.tree.map(lambda a: a[rows] if total else np.zeros((least, *a.shape[1:]), a.dtype), arrays)
     results = run_batch(_ForRows(function), (Whole(shared), _Rows(arrays)), on_host=True)[0]
     return jax.tree.map(lambda leaf: np.require(leaf[:total], requirements="W"), results)
 

@@ -33,6 +33,12 @@ class Approach(NamedTuple):
     def error(self) -> Float[Array, ""]:
         return abs(self.residual).max()
 
+    def is_root(self) -> Array:
+        """Where cancellation leaves a larger residual, it is enough that Newton's next step would be tiny."""
+        step = abs(jnp.linalg.solve(self.jacobian, self.residual)) / (1 + abs(self.point))
+        error = self.error / tolerance(step)
+        return (error < 1) | ((error < 1e4) & (step < 1e3 * tolerance(step)).all())
+
     def polished(self) -> Vector:
         """After a Newton step, if that is small. It restores the digits that the normal equations lose."""
         step = jnp.linalg.solve(self.jacobian, self.residual)
@@ -40,7 +46,12 @@ class Approach(NamedTuple):
 
 
 def approach_root(
-    equations: Callable[[Vector], Any], guess: Vector, iterations: Array | int = 50, *, carry: bool = False
+    equations: Callable[[Vector], Any],
+    guess: Vector,
+    iterations: Array | int = 50,
+    *,
+    damping: Any = 0.1,
+    carry: bool = False,
 ) -> Approach:
     """The best point that Levenberg–Marquardt reaches on a square system. Roots need not be isolated.
 
@@ -67,7 +78,7 @@ def approach_root(
 
     unknown = jnp.full_like(guess, jnp.inf), jnp.zeros((len(guess),) * 2, guess.dtype)
     nothing = Approach(guess, *unknown, unknown if carry else None)
-    return jax.lax.while_loop(unfinished, improve, (nothing, guess, jnp.asarray(0.1, guess.dtype), 0))[0]
+    return jax.lax.while_loop(unfinished, improve, (nothing, guess, jnp.asarray(damping, guess.dtype), 0))[0]
 
 
 def implicit(equations: Equations, root: Vector, *, unique: bool = True) -> Vector:

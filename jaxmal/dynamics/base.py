@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import Logits, expectation
+from jaxmal.core.arrays import Logits, expectation, quotient
 from jaxmal.games.base import Game
+from jaxmal.games.chains import restart_rate
 from jaxmal.games.play import Play
 from jaxmal.learners.rule import Legal, Memory, Rule
 
@@ -27,6 +28,14 @@ class Model(Rule):
     @abc.abstractmethod
     def motion(self, memory: Memory, play: Play, player: int, time: Array) -> Memory:
         """The memory's rate of change, in all states."""
+
+    def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
+        """The motion as a product: how often each entry is updated, and its mean change when it is.
+
+        The first can be tiny, so analyses look for rest in the second.
+        """
+        motion = self.motion(memory, play, player, time)
+        return jax.tree.map(jnp.ones_like, motion), motion
 
     def in_continuous_time(self) -> "Model":
         """The model in the coordinates that `solve` should integrate."""
@@ -56,6 +65,17 @@ class Model(Rule):
         if play.game.num_states == 1 or discount is None:
             return play.state_games[player]
         return play.joint_q_values(player, discount)
+
+
+def of_averages(play: Play, motion: Logits, by_visit: bool) -> tuple[Logits, Logits]:
+    """The `factors` of a motion that follows average rewards, on every step or only on visits to a state.
+
+    A rare state's actions change those rewards little. Taking all of that factor out would magnify their rounding.
+    """
+    share = play.stationary[:, None]
+    # A state that only restarts lead to is never visited.
+    factor = jnp.sqrt(share + 1e-6) * (jnp.where(share > restart_rate(share) ** 0.6, share, 1) if by_visit else 1)
+    return Logits(jnp.broadcast_to(factor, motion.log.shape)), Logits(quotient(motion.log, factor))
 
 
 class Dynamics(Model):

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import Logits
+from jaxmal.core.arrays import Logits, quotient
 from jaxmal.core.axes import replace
 from jaxmal.core.checks import Requirement, positive
 from jaxmal.core.dataflow import Dependence, dependence
-from jaxmal.dynamics.base import InLogs, Model, Vector
+from jaxmal.dynamics.base import InLogs, Model, Vector, of_averages
 from jaxmal.games.base import Game
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.play import Play
 from jaxmal.learners.base import Learner, Transition
-from jaxmal.learners.rule import Legal, Memory
+from jaxmal.learners.rule import Legal, Memory, is_change
 
 
 class MeanField(Model):
@@ -82,7 +82,26 @@ class MeanField(Model):
 
     def motion(self, memory: Memory, play: Play, player: int, time: Array) -> Memory:
         changes = self.mean_changes(memory, play.policy[player], play, player, time)
-        return jax.tree.map(lambda change: jax.vmap(jnp.multiply)(play.stationary, change), changes)
+        return jax.tree.map(jnp.multiply, _by_visits(play, changes), changes)
+
+    def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
+        # The floor lets an action of probability 0 show its mean update.
+        x = play.policy[player] + self.keeps_q * restart_rate(play.policy[player])
+        changes = self.mean_changes(memory, x, play, player, time)
+
+        def share(change: Array | None, by_action: Any) -> Array | None:
+            """The chance of the action, for entries that only their own action updates."""
+            if change is None:
+                return None
+            if not self.keeps_q or change.shape != x.shape or is_change(by_action):
+                return jnp.ones_like(change)
+            return jnp.where(jnp.where(jnp.eye(len(by_action), dtype=bool), 0, by_action).any(), 1, x)
+
+        first, ones = jax.tree.map(lambda table: table[0], memory), jnp.ones_like(x[0])
+        examples = jax.vmap(lambda a: Transition.example(play.game, player, first, ones / len(ones), time, a))
+        by_action = jax.vmap(self.learner.update, (None, 0))(first, examples(jnp.arange(len(ones), dtype=np.int32)))
+        shares = jax.tree.map(share, changes, by_action, is_leaf=is_change)
+        return jax.tree.map(jnp.multiply, _by_visits(play, changes), shares), jax.tree.map(quotient, changes, shares)
 
     def mean_changes(self, memory: Memory, policy: Array, play: Play, player: int, time: Array) -> Memory:
         """The mean update in each state, given a visit to it."""
@@ -146,6 +165,11 @@ class MeanField(Model):
         return on("reward", "payoffs") <= Dependence.AFFINE and on(*outcome) == Dependence.NONE
 
 
+def _by_visits(play: Play, changes: Memory) -> Memory:
+    """For each entry of `changes`, the share of time that play spends in its state."""
+    return jax.tree.map(lambda change: jnp.broadcast_to(play.stationary, change.T.shape).T, changes)
+
+
 def _each_outcome(table: Array, chance: Float[Array, "states actions outcomes"]) -> Array:
     return jnp.broadcast_to(table[:, None, None], (*chance.shape, table.shape[-1]))
 
@@ -165,3 +189,6 @@ class _Multiplicative(InLogs):
         # The floor lets an action of probability 0 show its growth rate.
         x = play.policy[player] + restart_rate(memory.log)
         return Logits(play.stationary[:, None] * self.field.mean_changes(x, x, play, player, time) / x)
+
+    def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
+        return of_averages(play, self.motion(memory, play, player, time), by_visit=True)

@@ -6,9 +6,10 @@ from typing import ClassVar
 from jaxtyping import Array, Float
 
 from jaxmal.core.checks import Requirement
-from jaxmal.dynamics.base import Selection, Vector
+from jaxmal.dynamics.base import Selection, Vector, of_averages
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play
+from jaxmal.learners.rule import Memory
 
 
 class StateGameReplicator(Selection):
@@ -21,6 +22,9 @@ class StateGameReplicator(Selection):
 
     def payoff_tables(self, play: Play, player: int) -> Float[Array, "states *actions"]:
         return play.state_games[player]
+
+    def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
+        return of_averages(play, self.motion(memory, play, player, time), by_visit=False)
 
 
 class Replicator(StateGameReplicator):
@@ -40,3 +44,6 @@ class StateCoupledReplicator(StateGameReplicator):
 
     def payoffs(self, play: Play, player: int) -> Float[Array, "states actions"]:
         return play.stationary[:, None] * super().payoffs(play, player)
+
+    def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
+        return of_averages(play, self.motion(memory, play, player, time), by_visit=True)

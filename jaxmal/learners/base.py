@@ -30,6 +30,15 @@ class Transition(NamedTuple):
     step: Array  # Steps played before this one.
     next_summary: Any = None  # Of `next_memory`, where it is at hand.
 
+    @classmethod
+    def example(
+        cls, game: Game, player: int, memory: Memory, policy: Array, step: Array, action: Array
+    ) -> "Transition":
+        """One that stays in the first state, to see what a rule does with it."""
+        index, legal = jnp.int32(0), game.legal_actions(player)[0]
+        actions = tuple(action if seat == player else index for seat in range(len(game.seats)))
+        return cls(index, action, policy[0], policy, legal, policy, actions, index, memory, legal, step)
+
     @property
     def chosen(self) -> Float[Array, " actions"]:
         """1 for the action taken and 0 for the others."""
@@ -56,10 +65,7 @@ class Learner(Rule):
 
     def sample_calls(self, game: Game, player: int, step: Array) -> list[Any]:
         memory, policy, *_ = results = super().sample_calls(game, player, step)
-        index, legal = jnp.int32(0), game.legal_actions(player)[0]
-        actions = (index,) * len(game.seats)
-        transition = Transition(index, index, policy[0], policy, legal, policy, actions, index, memory, legal, step)
-        return [*results, self.update(memory, transition)]
+        return [*results, self.update(memory, Transition.example(game, player, memory, policy, step, jnp.int32(0)))]
 
     @property
     def change_of_taken(self) -> Callable[[Array, Transition], Array] | None:

@@ -158,13 +158,21 @@ class Team:
 
     def motion(self, memories: Memories, time: Any, policy: Policy | None = None) -> Memories:
         """The memories' rates of change, with None for the parts that never move. `policy` overrides theirs."""
-        play = Play(self.game, policy or self.policy(memories))
+        play, pairs = (
+            Play(self.game, policy or self.policy(memories)),
+            enumerate(zip(self.rules, memories, strict=True)),
+        )
+        return tuple(self._unless_frozen(k, rule.motion(memory, play, k, time)) for k, (rule, memory) in pairs)
 
-        def one(player: int, memory: Memory) -> Memory:
-            motion, learns = self.rules[player].motion(memory, play, player, time), self.learns(player)
-            return motion if learns.all() else jax.tree.map(lambda rate: jnp.where(learns, rate.T, 0).T, motion)
+    def factors(self, memories: Memories, policy: Policy) -> tuple[Memories, Memories]:
+        """As a model's, at time 0."""
+        play, pairs = Play(self.game, policy), enumerate(zip(self.rules, memories, strict=True))
+        frequencies, changes = zip(*(rule.factors(memory, play, k, 0.0) for k, (rule, memory) in pairs), strict=True)
+        return frequencies, tuple(self._unless_frozen(*pair) for pair in enumerate(changes))
 
-        return tuple(one(player, memory) for player, memory in enumerate(memories))
+    def _unless_frozen(self, player: int, motion: Memory) -> Memory:
+        learns = self.learns(player)
+        return motion if learns.all() else jax.tree.map(lambda rate: jnp.where(learns, rate.T, 0).T, motion)
 
     def moving(self, memories: Memories) -> Memories:
         """The parts of the memories that can move."""

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from scipy import sparse
 
-from jaxmal.analysis.basins.settling import Settler, save_nothing
+from jaxmal.analysis.basins.settling import Ends, Settler, save_nothing
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import Rows, distinct, flattened
 from jaxmal.analysis.tables import counted, policy_columns, table
@@ -20,6 +21,9 @@ from jaxmal.learners.base import Fixed, Learner
 from jaxmal.run.simulate import simulate
 from jaxmal.run.team import Team
 from jaxmal.run.trajectory import Labels
+
+# So many points of continua are compared with all the others.
+_MOST_LINKED = 512
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,6 +71,8 @@ def basins(
         classify: a function from one run's last policy to its label, a whole number that is negative if undecided.
         key: for sampled learners.
     """
+    from scipy.stats import binomtest  # Takes half a second to import.
+
     rules = dynamics if isinstance(dynamics, tuple | list) else (dynamics,)
     if horizon is not None:
         enforce([positive("horizon", horizon)])
@@ -83,10 +89,8 @@ def basins(
         ).reshape(-1, *x.shape[1:])
         for x in policy
     )
-    share, width = counts / label.size, 1.96**2 / label.size
-    spread = np.sqrt(width * share * (1 - share) + width**2 / 4)
-    interval = np.stack([share + width / 2 - spread, share + width / 2 + spread], -1) / (1 + width)
-    return Basins(attractors, label.reshape(shape), share, interval.clip(0, 1), Labels.of(game))
+    interval = np.array([binomtest(count, label.size).proportion_ci(method="wilson") for count in counts])
+    return Basins(attractors, label.reshape(shape), counts / label.size, interval.reshape(-1, 2), Labels.of(game))
 
 
 def _classified(classify: Callable[..., Any], policy: Rows) -> np.ndarray:
@@ -123,16 +127,30 @@ def _sampled(learner: Any, game: Game, starts: Any, horizon: float | None, key: 
     return policy, _numbered(-flattened([x.argmax(-1) for x in rows]), decided, 0).reshape(final.step.shape)
 
 
-def labelled_ends(settler: Settler, rows: Rows) -> tuple[Rows, np.ndarray, np.ndarray, np.ndarray]:
-    """The last policies, their labels, the coordinates that ever move, and the last positions."""
-    policy, position, settled = settler.settle(rows)
-    moves = (abs(position - settler.position(rows)) > 1e-9).any(0)
-    return policy, _numbered(position * moves, settled, settler.radius), moves, position
+def labels_of(settler: Settler, ends: Ends, moves: np.ndarray) -> np.ndarray:
+    """Ends on one continuum share a label. Only the coordinates that `moves` marks tell ends apart."""
+    label = _numbered(ends.position * moves, ends.settled, settler.radius)
+    rows = np.array([row for row, along in enumerate(ends.neutral) if along is not None], int)
+    rows = rows[np.unique(label[rows], return_index=True)[1]]
+    links = sparse.lil_array((label.max(initial=0) + 1,) * 2, dtype=bool)
+    for row in rows[:: len(rows) // _MOST_LINKED + 1]:
+        offsets, along = ends.position[rows] - ends.position[row], ends.neutral[row]
+        distances, across = (np.linalg.norm(each, axis=-1) for each in (offsets, offsets - offsets @ along @ along.T))
+        # This leaves a continuum a little room to bend.
+        links[label[row], label[rows[across < settler.radius + 0.2 * distances * np.minimum(distances, 0.5)]]] = True
+    return np.where(label < 0, -1, sparse.csgraph.connected_components(links, directed=False)[1][label])
+
+
+def labelled_ends(settler: Settler, rows: Rows) -> tuple[Ends, np.ndarray, np.ndarray]:
+    """Also the coordinates that ever move."""
+    ends = settler.settle(rows)
+    moves = (abs(ends.position - settler.position(rows)) > 1e-9).any(0)
+    return ends, labels_of(settler, ends, moves), moves
 
 
 @in_float64
 def _modelled(dynamics: Any, game: Game, starts: Any, horizon: float | None) -> tuple[Rows, np.ndarray]:
     settler = Settler(dynamics, game, horizon, "basins")
     rows, batch = settler.rows(starts)
-    policy, label, *_ = labelled_ends(settler, rows)
+    (policy, *_), label, _ = labelled_ends(settler, rows)
     return tuple(x.reshape(batch + x.shape[1:]) for x in policy), label.reshape(batch)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxmal.analysis.basins.attractors import labelled_ends
+from jaxmal.analysis.basins.attractors import labelled_ends, labels_of
 from jaxmal.analysis.basins.settling import Settler
 from jaxmal.analysis.precision import in_float64
-from jaxmal.analysis.rows import Rows, crossing_pairs
+from jaxmal.analysis.rows import Rows, crossing_pairs, joined
 from jaxmal.analysis.tables import counted, policy_columns, table
 from jaxmal.core.checks import as_count, enforce, positive
 from jaxmal.games.base import Game
@@ -53,7 +53,7 @@ def basin_boundary(
     enforce([positive("tolerance", tolerance)])
     settler = Settler(dynamics, game, horizon, "basin_boundary")
     rows, _ = settler.rows(as_users_see(game, quasi_random_policies(game, 256)) if starts is None else starts)
-    _, label, moves, ends = labelled_ends(settler, rows)
+    ends, label, moves = labelled_ends(settler, rows)
     decided = np.flatnonzero(label >= 0)
     inside, outside = (
         decided[side] for side in crossing_pairs(settler.position(rows)[decided], label[decided], points)
@@ -66,6 +66,6 @@ def basin_boundary(
     length = abs(settler.position(between(low + 1)) - settler.position(between(low))).max(initial=0)
     while width * length > tolerance:
         width /= 2
-        _, position, settled = settler.settle(between(low + width))
-        low += width * (settled & (abs((position - ends[inside]) * moves).max(-1) <= 2 * settler.radius))
+        together = labels_of(settler, joined(ends, settler.settle(between(low + width))), moves)
+        low += width * (together[len(label) :] == together[inside])
     return BasinBoundary(between(low + width / 2), np.column_stack([label[inside], label[outside]]), Labels.of(game))

@@ -1,29 +1,34 @@
 """Running starts until they come to rest at an attractor."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
+from scipy.linalg import null_space
 
 from jaxmal.analysis.basins.survey import policy_jacobians, survey
-from jaxmal.analysis.coordinates import autonomous
+from jaxmal.analysis.coordinates import Chart, autonomous
 from jaxmal.analysis.programs import for_rows, in_batches, program
-from jaxmal.analysis.rows import Rows, flattened, take
+from jaxmal.analysis.rest_points.stability import NEGLIGIBLE, graded_spectrum
+from jaxmal.analysis.rows import Rows, distinct, flattened, take
 from jaxmal.core.axes import Ranked, batch_shape
 from jaxmal.games.base import Game
 from jaxmal.games.replies import reward_scales
 from jaxmal.run.solve import solve
 from jaxmal.run.starts import as_start, begin, end, plain
-from jaxmal.run.team import Team, overlay
+from jaxmal.run.team import Memories, Team, overlay
 from jaxmal.run.trajectory import State
 
 _BATCH = 480
 # In units of the model's time scale. Runs that creep take long steps, so a long horizon costs little.
-_FIRST_STRETCH, _HORIZON, _GREEDY_HORIZON = 8.0, 1e8, 2e3
+_FIRST_STRETCH, _HORIZON, _GREEDY_HORIZON = 8.0, 1e16, 2e3
 # A run that needs more steps than this to double its time is taken to be cycling.
 _MOST_STEPS = 1500
+# A probability that changes by less while the time doubles stands still.
+_STILL = 1e-6
 
 
 _reward_scales = program(reward_scales)
@@ -31,6 +36,15 @@ _reward_scales = program(reward_scales)
 
 def save_nothing(_: Any) -> float:
     return 0.0
+
+
+class Ends(NamedTuple):
+    """Where runs have come to."""
+
+    policy: Rows
+    position: np.ndarray
+    settled: np.ndarray
+    neutral: np.ndarray  # For each run, None or the directions along the continuum of rest points on which it lies.
 
 
 class Settler:
@@ -41,10 +55,11 @@ class Settler:
         self.pace, self.basis = survey(self.team)
         self.scales = jax.device_get(_reward_scales(game))
         self.greedy = any(rule.switches for rule in self.team.rules)
+        self.keeps_q = any(rule.keeps_q for rule in self.team.rules)
         self.horizon = horizon or (_GREEDY_HORIZON if self.greedy else _HORIZON) / self.pace
         self.max_steps = None if horizon or self.greedy else _MOST_STEPS
         # Fixed steps leave a path that slides on a tie trembling.
-        self.stillness = 1e-3 if self.greedy else 1e-6
+        self.stillness = 1e-3 if self.greedy else _STILL
         self.radius = 10 * self.stillness if self.greedy else 1e-3
 
     def rows(self, starts: Any) -> tuple[Rows, tuple[int, ...]]:
@@ -72,12 +87,11 @@ class Settler:
             throw=self.max_steps is None,
         ).final
 
-    def settle(self, rows: Rows) -> tuple[Rows, np.ndarray, np.ndarray]:
-        """The last policies and positions, and which runs settled."""
+    def settle(self, rows: Rows) -> Ends:
         size = min(_BATCH, 16 * 4 ** int(np.ceil(np.log(max(len(rows[0]) / 16, 1)) / np.log(4))))
-        state = for_rows(_initial, (self.team,), rows)
-        position, settled, active = self.position(rows), np.zeros(len(rows[0]), bool), np.arange(len(rows[0]))
-        elapsed = 0.0
+        state, count = for_rows(_initial, (self.team,), rows), len(rows[0])
+        ends = Ends(state.policy, self.position(rows), np.zeros(count, bool), np.full(count, None))
+        elapsed, active, last = 0.0, np.arange(count), flattened(state.policy)
         while len(active) and elapsed < self.horizon:
             length = min(max(elapsed, _FIRST_STRETCH / self.pace), self.horizon - elapsed)
             following = in_batches(functools.partial(self._stretch, length), size, take(state, active))
@@ -86,18 +100,72 @@ class Settler:
             for old, new in zip(jax.tree.leaves(state), jax.tree.leaves(following), strict=True):
                 old[active[alive]] = new[alive]
             state.step[:] = 0
-            still = active[alive & (abs(reached - position[active]).max(-1) < self.stillness)]
-            position[active[alive]] = reached[alive]
-            if len(still):
-                settled[still] = self._attracts(take(state.memory, still))
-            active, elapsed = active[alive & ~settled[active]], elapsed + length
-        return state.policy, position, settled
+            moved, policy = abs(reached - ends.position[active]).max(-1), flattened(following.policy)
+            ends.position[active[alive]] = reached[alive]
+            # A rare action's Q-value may creep on long after play has settled.
+            steady = (moved < self.stillness) | (elapsed > 0) & self.keeps_q & (abs(policy - last).max(-1) < _STILL)
+            if len(still := active[alive & steady]):
+                self._judge(ends, still, take(state, still), moved[alive & steady] < self.stillness)
+            going = alive & ~ends.settled[active]
+            active, last, elapsed = active[going], policy[going], elapsed + length
+        return ends
 
-    def _attracts(self, memories: Any) -> np.ndarray:
-        """Whether every mode decays or stands still."""
-        jacobians = np.nan_to_num(policy_jacobians(self.team, memories, len(self.basis)))
-        values = np.linalg.eigvals(self.basis.T @ jacobians @ self.basis) / self.pace
-        return np.asarray(((values.real < -1e-9) | (abs(values) < 1e-9)).all(-1))
+    def _judge(self, ends: Ends, rows: np.ndarray, state: State, still: np.ndarray) -> None:
+        """Note those of the runs that are not just slow, but at an attractor or bound for one."""
+        memories = state.memory
+        if self.keeps_q:
+            roots, observed, bound = for_rows(_destination, (self.team, self.pace), memories)
+            # A path that slides on a tie has no root.
+            resting = bound | (still & self._is_tied(overlay(state.q, state.policy)))
+            memories = jax.tree.map(lambda root, now: np.where(bound, root.T, now.T).T, roots, memories)
+            positions = np.where(bound[:, None], self.position(observed), ends.position[rows])
+        else:
+            resting, positions = for_rows(_unrest, (self.team,), memories) < NEGLIGIBLE * self.pace, ends.position[rows]
+        rows, memories, positions = take((rows, memories, positions), resting)
+        first, cluster = distinct(positions, 1e-9)
+        pairs = zip(*policy_jacobians(self.team, take(memories, first), len(self.basis)), strict=True)
+        for number, (jacobian, frequency) in enumerate(pairs):
+            changes = np.nan_to_num(jacobian / np.where(frequency > 0, frequency, 1)[:, None]) / self.pace
+            within = self.basis.T @ changes @ self.basis
+            values, own = graded_spectrum(frequency @ self.basis**2, within).relative, cluster == number
+            if ((values.real < -1e-9) | (abs(values) < 1e-9)).all():
+                ends.settled[rows[own]], ends.position[rows[own]] = True, positions[own]
+                if (abs(values) < 1e-9).any() and len(self.basis) == positions.shape[1]:
+                    along = self.basis @ null_space(within, 1e-6)
+                    for row in rows[own]:
+                        ends.neutral[row] = along
+
+    def _is_tied(self, arrays: Rows) -> np.ndarray:
+        gaps = [
+            np.diff(np.sort(np.where(self.game.legal_actions(k), q, -1e300) / scale)[..., -2:]).reshape(len(q), -1)
+            for k, (rule, q, scale) in enumerate(zip(self.team.rules, arrays, self.scales, strict=False))
+            if rule.switches
+        ]
+        return np.hstack([np.ones((len(arrays[0]), 1)), *gaps]).min(-1) < self.stillness
+
+
+def _unrest(team: Team, memories: Memories) -> Array:
+    """The greatest change on an update. A probability counts by its own size, unless it is growing."""
+    chart = Chart(team, memories)
+    change = chart.change(chart.origin)
+    shares = chart.by_part(lambda _, part: part.policy, lambda *_: 1.0, lambda *_: 1.0)
+    return (chart.on_face * jnp.maximum(change, -shares * change) / chart.units).max()
+
+
+def _destination(team: Team, pace: Array, memories: Memories) -> tuple[Memories, Any, Array]:
+    """The rest point that Newton's method finds, and whether the Q-values can go there without changing the policy."""
+    chart = Chart(team, memories)
+    root = chart.approach_rest(chart.origin, pace, 20, damping=1e-14)
+    rest = chart.memories(root.point * chart.units)
+    now, then = (chart.team.observed(each) for each in (memories, rest))
+
+    def least_favourable(x: Array, now: Array, then: Array) -> Array:
+        return jnp.where(x > x.mean(-1, keepdims=True), jnp.minimum(now, then), jnp.maximum(now, then))
+
+    policy = chart.team.policy(memories)
+    worst = chart.team.policy(chart.team.init(list(map(least_favourable, policy, now, then))))
+    gaps = [abs(x - y).max() for other in (worst, chart.team.policy(rest)) for x, y in zip(policy, other, strict=True)]
+    return rest, then, root.is_root() & (jnp.array(gaps).max() < 10 * _STILL)
 
 
 def _initial(team: Team, start: Any) -> State:

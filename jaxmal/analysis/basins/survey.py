@@ -23,20 +23,23 @@ def _sample(team: Team) -> tuple[Memories, Array, Array]:
     return jax.vmap(one, out_axes=(0, None, None))(quasi_random_policies(team.game, count))
 
 
-def _column(team: Team, memories: Memories, direction: Array) -> Array:
+def _column(team: Team, memories: Memories, direction: Array) -> tuple[Array, Array]:
     chart = Chart(team, memories)
-    return chart.policy_jacobian(chart.origin, direction[:, None])[:, 0]
+    return chart.policy_jacobian(chart.origin, direction[:, None])[:, 0], chart.factors(chart.origin)[0] @ direction
 
 
-def policy_jacobians(team: Team, memories: Memories, size: int) -> Float[np.ndarray, "points size size"]:
-    """Each column is a row of the batch, so that even one point fills the lanes."""
+def policy_jacobians(
+    team: Team, memories: Memories, size: int
+) -> tuple[Float[np.ndarray, "points size size"], Float[np.ndarray, "points size"]]:
+    """Also how often each coordinate is updated. The batch is of columns, so that even one point fills the lanes."""
     points = len(jax.tree.leaves(memories)[0])
     repeated = take(memories, np.repeat(np.arange(points), size))
-    return for_rows(_column, (team,), repeated, np.tile(np.eye(size), (points, 1))).reshape(-1, size, size).mT
+    columns, frequency = for_rows(_column, (team,), repeated, np.tile(np.eye(size), (points, 1)))
+    return columns.reshape(-1, size, size).mT, frequency.reshape(-1, size)
 
 
 def survey(team: Team) -> tuple[float, Float[np.ndarray, "coordinates directions"]]:
     """A model's typical rate of change, and a basis of the directions in which it can move."""
     memories, alive, simplices = jax.device_get(_sample(team))
-    pace = abs(alive * policy_jacobians(team, memories, len(alive))).max((1, 2)).mean()
+    pace = abs(alive * policy_jacobians(team, memories, len(alive))[0]).max((1, 2)).mean()
     return float(pace if pace > 0 else 1), tangent_basis(alive, simplices)

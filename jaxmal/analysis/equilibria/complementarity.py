@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jaxtyping import Array, Float
 
 from jaxmal.analysis.programs import program
@@ -89,6 +90,19 @@ def from_guesses(system: System, guesses: Float[Array, "starts unknowns"], keep_
         return system.policy(root.point), abs(jnp.diagonal(jax.scipy.linalg.lu_factor(root.jacobian)[0])).min() < 1e-6
 
     return jax.vmap(one)(guesses, keep_support)
+
+
+@program
+def _linearised(system: System, point: Array) -> tuple[Array, Array]:
+    return system.jacobian(point, jnp.zeros(()), jnp.ones(system.shape))[:, :-1], system.equations(point)
+
+
+def refined(system: System, point: np.ndarray) -> np.ndarray:
+    """After Newton's steps. Patient players make the equations so ill-conditioned that normal equations lose them."""
+    for _ in range(6):
+        if np.isfinite((linear := jax.device_get(_linearised(system, point)))[0]).all():
+            point = point - scipy.linalg.lstsq(*linear, 1e-14, lapack_driver="gelsy")[0]
+    return point
 
 
 @program

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.equilibria.complementarity import System, along_curve, from_guesses
+from jaxmal.analysis.equilibria.complementarity import System, along_curve, from_guesses, refined
 from jaxmal.analysis.equilibria.regret import centred, is_negligible, regret_of_rows, rounding, values_per_step
-from jaxmal.analysis.equilibria.vertices import extreme_equilibria, extreme_symmetric_equilibria, is_resolved
+from jaxmal.analysis.equilibria.vertices import extreme_equilibria, extreme_symmetric_equilibria, resolved
 from jaxmal.analysis.faces import count_faces, faces, legal_masks, random_on
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.programs import in_batches, program
@@ -131,9 +132,9 @@ def _values(game: Game, plans: list[Array], indices: Array) -> Array:
 def nash_equilibria(game: Game, *, starts: int | None = None, seed: int = 0) -> Equilibria:
     """Equilibria in stationary policies; for a `PopulationGame`, the symmetric ones.
 
-    A normal form of one or two players gets the complete list of its extreme equilibria. Any other game, one whose
-    payoffs span too many digits, or any game if `starts` is given, gets a search from random starts, which accepts a
-    point only by its regret. The list is then not known to be complete, and may be empty.
+    A normal form of one or two players gets the complete list of its extreme equilibria. Any other game, a large one
+    whose payoffs span too many digits, or any game if `starts` is given, gets a search from random starts, which
+    accepts a point only by its regret. The list is then not known to be complete, and may be empty.
     """
     check_game(game, single="nash_equilibria")
     if starts is not None or game.has_states or game.num_players > 2:
@@ -145,10 +146,9 @@ def nash_equilibria(game: Game, *, starts: int | None = None, seed: int = 0) -> 
     # A huge penalty would swamp the other payoffs' digits, and an action that always loses is in no equilibrium.
     own = [payoffs[0], payoffs[-1].T if len(payoffs) == 2 else payoffs[0]]
     kept = [table.max(1) >= table.min(1).max() for table in own]
-    payoffs = [table[np.ix_(*kept)] for table in payoffs]
-    if not all(map(is_resolved, [payoffs[0], *(table.T for table in payoffs[1:])])):
+    if (tables := resolved([table[np.ix_(*kept)] for table in payoffs])) is None:
         return _search(game, None, np.random.default_rng(seed))
-    policy, degenerate = (extreme_equilibria if len(payoffs) == 2 else extreme_symmetric_equilibria)(*payoffs)
+    policy, degenerate = (extreme_equilibria if len(tables) == 2 else extreme_symmetric_equilibria)(*tables)
     whole = tuple(np.zeros((len(x), 1, len(mask))) for x, mask in zip(policy, kept, strict=False))
     for padded, x, mask in zip(whole, policy, kept, strict=False):
         padded[:, 0, mask] = x
@@ -180,8 +180,13 @@ def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilib
         found.insert(0, (pure, np.zeros(len(pure[0]), bool)))
 
     scored = [_scored(game, *each) for each in found]
-    for _ in range(_MOST_CURVES):
-        end = np.asarray(along_curve(system, 0.5 + rng.random(system.shape)))
+
+    def ends() -> Iterator[np.ndarray]:
+        for _ in range(_MOST_CURVES):
+            yield (end := np.asarray(along_curve(system, 0.5 + rng.random(system.shape))))
+            yield refined(system, end)
+
+    for end in ends():
         scored.append(_scored(game, *solve(end[None], np.zeros(1, bool))))
         policy, singular, regret = joined(*scored)
         accepted = is_negligible(game, policy, regret, ACCEPTED_REGRET)

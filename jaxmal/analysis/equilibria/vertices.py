@@ -1,6 +1,7 @@
 """All extreme equilibria of a two-player game, from the vertices of its best-reply polytopes."""
 
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from jaxmal.analysis.rows import Rows
 
 # The most vertices that a shape can have, times the facets. It admits 18×18.
 MAX_SIZE = 250_000_000
+# The same in exact arithmetic, which admits 10×10.
+_MAX_EXACT_SIZE = 150_000
 _ZERO = 1e-11
 # Nearer than this to a tie, both polytopes are enumerated.
 _MARGIN = 1e-7
@@ -42,12 +45,27 @@ def _positive(payoffs: np.ndarray) -> np.ndarray:
     return 1 + shifted / (shifted.max() or 1)
 
 
-def is_resolved(payoffs: np.ndarray) -> bool:
-    """Whether a player's payoffs `[own action, column]` mostly differ by far more than what counts as a tie here."""
+def _fraction(number: float) -> Fraction:
+    """A simple one if the number is its rounding, so that ties stay ties."""
+    simple = Fraction(number).limit_denominator(10**6)
+    return simple if float(simple) == number else Fraction(number)
+
+
+def resolved(payoffs: list[np.ndarray]) -> list[np.ndarray] | None:
+    """A game's tables, as fractions if floats would blur their differences. None if the game is too large for that."""
+    blurred = max(map(_share_blurred, [payoffs[0], *(table.T for table in payoffs[1:])]))
+    shape = payoffs[0].shape
+    if blurred and max(_most_vertices(*shape), _most_vertices(*shape[::-1])) * sum(shape) <= _MAX_EXACT_SIZE:
+        return list(map(np.frompyfunc(_fraction, 1, 1), payoffs))
+    return payoffs if blurred <= 1 / 4 else None
+
+
+def _share_blurred(payoffs: np.ndarray) -> float:
+    """Of the differences in a player's payoffs `[own action, column]`, those not far above what counts as a tie."""
     gaps = np.diff(np.sort(payoffs, 0), axis=0)
     # Differences that are only rounding are meant as ties.
     gaps = gaps[gaps > 1e-13 * np.abs(payoffs).min(0, where=payoffs != 0, initial=np.inf)]
-    return bool((gaps < _MARGIN * gaps.max(initial=0)).sum() <= gaps.size / 4)
+    return float((gaps < _MARGIN * gaps.max(initial=0)).sum() / max(gaps.size, 1))
 
 
 def vertices(payoffs: np.ndarray) -> Vertices:
@@ -62,10 +80,16 @@ def vertices(payoffs: np.ndarray) -> Vertices:
             f"A game with {columns} and {rows} actions may have too many vertices for a complete list; the limit is "
             "about that of 18×18. Pass starts= to search instead."
         )
-    perturbed = 1 + 10 * _ZERO * (1 + np.sqrt(np.arange(rows) + np.pi) * np.e % 1)
+    payoffs, generic = _positive(payoffs), 1 + np.sqrt(np.arange(rows) + np.pi) * np.e % 1
+    if payoffs.dtype == object:
+        # The perturbation is too small to change the order of any two ratios that differ.
+        scale = (2 * rows * math.lcm(*(each.denominator for each in payoffs.flat))) ** (2 * min(rows, columns) + 2)
+        zero, perturbed = 0.0, np.array([1 + Fraction(each) / scale for each in generic])
+    else:
+        zero, perturbed = _ZERO, 1 + 10 * _ZERO * generic
     # Tableaux have the free variables, then the true and the perturbed right-hand side. The bases' axis comes last.
-    tables = np.column_stack([_positive(payoffs), np.ones(rows), perturbed])[..., None]
-    codes, identity = _codes(rows + columns), np.eye(rows)
+    tables = np.column_stack([payoffs, np.ones(rows, payoffs.dtype), perturbed])[..., None]
+    codes, identity = _codes(rows + columns), np.eye(rows, dtype=payoffs.dtype)
     basic, free = np.arange(columns, columns + rows)[:, None], np.arange(columns)[:, None]
     keys = known = codes[basic].sum(0)
     layers = []
@@ -87,8 +111,8 @@ def vertices(payoffs: np.ndarray) -> Vertices:
 
     basic, solved = (np.concatenate(parts, -1) for parts in zip(*layers, strict=True))
     values = np.zeros((rows + columns, basic.shape[1]))
-    values[basic, np.arange(basic.shape[1])] = solved * (solved > _ZERO)
-    if solved.min() <= _ZERO:
+    values[basic, np.arange(basic.shape[1])] = solved * (solved > zero)
+    if solved.min() <= zero:
         values = values[:, np.unique(codes @ (values == 0), return_index=True)[1]]
     x, tight = values[:columns], values == 0
     return Vertices((x / x.sum(0)).T, tight[:columns].T, tight[columns:].T, tight.sum(0) > columns)
@@ -114,7 +138,7 @@ def _partners(xs: Vertices, payoffs: np.ndarray) -> Rows | None:
 
     Without ties, a vertex can pair only with the mixture of its best replies that equalises the actions that it uses.
     """
-    if xs.degenerate.any() or not np.diff(np.sort(payoffs, 0), axis=0).all():
+    if payoffs.dtype == object or xs.degenerate.any() or not np.diff(np.sort(payoffs, 0), axis=0).all():
         return None
     payoffs, rows = _positive(payoffs), len(payoffs)
     # Most vertices use an action that another beats against all those replies.

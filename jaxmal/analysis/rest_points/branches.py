@@ -12,11 +12,11 @@ from jaxtyping import Array
 from jaxmal.analysis.coordinates import Chart
 from jaxmal.analysis.programs import program
 from jaxmal.analysis.rest_points.stability import (
-    NEGLIGIBLE,
     Linearisation,
-    eigenvalues,
+    Spectrum,
     linearisation,
     nudge,
+    spectrum,
     with_smoothness,
 )
 from jaxmal.analysis.roots import OnCurve, step_along, value_and_jacobian
@@ -57,7 +57,7 @@ def advance_along(
     units = chart_at(0.0).units
     step = step_along(equations, point, direction, length)
     chart, y = located(step.point)
-    nearby = jax.vmap(lambda y: linearisation(chart, y, *value_and_jacobian(chart.velocity, y)))(
+    nearby = jax.vmap(lambda y: linearisation(chart, y, *value_and_jacobian(chart.change, y)))(
         y + jnp.array([[0], [1], [-1]]) * nudge(chart)
     )
     return step, chart.is_consistent(y), with_smoothness(*(take(nearby, row) for row in range(3)))
@@ -67,11 +67,7 @@ class BranchPoint(NamedTuple):
     curve: OnCurve
     valid: bool
     linearisation: Linearisation
-    spectrum: np.ndarray
-
-    @property
-    def rising(self) -> int:
-        return int((self.spectrum.real > NEGLIGIBLE * self.linearisation.pace).sum())
+    spectrum: Spectrum
 
     @property
     def place(self) -> np.ndarray:
@@ -93,7 +89,7 @@ class Tracker:
         curve, valid, here = jax.device_get(self._advance(*setting, point, direction, float(length)))
         finite = np.isfinite(here.jacobian).all() and np.isfinite(curve.tangent).all()
         curve = curve._replace(sound=curve.sound & finite)
-        return BranchPoint(curve, valid, here, eigenvalues(here) if finite else np.array([np.nan]))
+        return BranchPoint(curve, valid, here, spectrum(here) if finite else Spectrum(*np.full((2, 1), np.nan)))
 
     def explore(self) -> None:
         while self.seeds:
@@ -150,7 +146,7 @@ class Tracker:
                 continue
             if _leaves_face(following):
                 break
-            if following.rising != last.rising:
+            if following.spectrum.rising != last.spectrum.rising:
                 points.append(self._mark(setting, last, following))
             points.append(following)
             if len(points) > 8 and _distance(first.curve.point, np.array([point, following.curve.point])) < 2e-3:
@@ -164,15 +160,16 @@ class Tracker:
         low, high = 0.0, float((after.curve.point - point) @ tangent)
         for _ in range(24):
             trial = self.step(setting, point, tangent, (low + high) / 2)
-            if not np.isfinite(trial.spectrum.real).any():
+            if not np.isfinite(trial.spectrum.relative.real).any():
                 break
             low, high, at = (
-                ((low + high) / 2, high, trial) if trial.rising == before.rising else (low, (low + high) / 2, trial)
+                ((low + high) / 2, high, trial)
+                if trial.spectrum.rising == before.spectrum.rising
+                else (low, (low + high) / 2, trial)
             )
-        pace = at.linearisation.pace
-        critical = at.spectrum[np.argmin(abs(at.spectrum.real))]
+        critical = at.spectrum.relative[np.argmin(abs(at.spectrum.relative.real))]
         turned = before.curve.tangent[-1] * after.curve.tangent[-1] < 0
-        kind = "hopf" if abs(critical.imag) > 1e-3 * pace else "fold" if turned else "branch"
+        kind = "hopf" if abs(critical.imag) > 1e-3 else "fold" if turned else "branch"
         shown = len(at.place) - len(point)
         if not any(
             abs(np.append(at.place[:shown], at.place[-1]) - np.append(other.place[:shown], other.place[-1])).max()
@@ -186,7 +183,7 @@ class Tracker:
 
     def _queue_side_branches(self, setting: Any, at: BranchPoint, tangent: np.ndarray) -> None:
         (anchor, pace), here = setting, at.linearisation
-        invading = here.alive & ~here.on_face & (abs(here.velocity) < 1e-5 * here.pace)
+        invading = here.alive & ~here.on_face & (abs(here.change) < 1e-5 * here.pace)
         if invading.any():
             # Actions that start to grow here lead into a larger face, alone or together.
             for entering in [*np.eye(len(invading), dtype=bool)[invading], invading]:

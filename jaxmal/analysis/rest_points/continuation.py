@@ -15,7 +15,7 @@ from jaxmal.analysis.precision import in_float64, widened
 from jaxmal.analysis.programs import program
 from jaxmal.analysis.rest_points.branches import BranchPoint, Tracker, advance_along
 from jaxmal.analysis.rest_points.search import search
-from jaxmal.analysis.rest_points.stability import classify, eigenvalues, stacked
+from jaxmal.analysis.rest_points.stability import growth_across, stacked
 from jaxmal.analysis.rows import take
 from jaxmal.analysis.tables import counted, policy_columns, table
 from jaxmal.core.fingerprints import Traced
@@ -89,7 +89,7 @@ def continuation(
         found = search(team, base, interior, None, 0)
         for row in np.flatnonzero(~found.continuum):
             anchor, here = take((found.anchors, found.linearisation), row)
-            if not np.isinf(eigenvalues(here)).any():
+            if not np.isinf(growth_across(here)).any():
                 point = np.append(_compressed(teams[0.0], anchor, here.y), share)
                 tracker.seeds.append((anchor, float(here.pace), point, np.eye(len(point))[-1], 0))
     tracker.explore()
@@ -103,8 +103,8 @@ def continuation(
         return parameter, *as_users_see(game, jax.tree.map(lambda *leaves: np.stack(leaves), *rows) if rows else empty)
 
     def branch(points: list[BranchPoint]) -> Branch:
-        stability = np.array([classify(point.spectrum, point.linearisation.pace) for point in points])
-        return Branch(*gathered(points), stacked([point.spectrum for point in points]), stability)
+        stability = np.array([point.spectrum.stability for point in points])
+        return Branch(*gathered(points), stacked([point.spectrum.values for point in points]), stability)
 
     special = sorted(tracker.special, key=lambda entry: entry[1].curve.point[-1])
     kinds = np.array([kind for kind, _ in special], str)

@@ -11,19 +11,18 @@ from jaxtyping import Array
 from jaxmal.analysis.coordinates import Chart, autonomous
 from jaxmal.analysis.equilibria.regret import is_negligible, regret_of_rows
 from jaxmal.analysis.precision import in_float64
-from jaxmal.analysis.programs import search_program
 from jaxmal.analysis.rest_points.search import search
 from jaxmal.analysis.rest_points.sliding import symmetric_sliding_points
-from jaxmal.analysis.rest_points.stability import classify, eigenvalues, stacked
-from jaxmal.analysis.roots import implicit, tolerance
+from jaxmal.analysis.rest_points.stability import spectrum, stacked
+from jaxmal.analysis.roots import implicit
 from jaxmal.analysis.rows import joined, take
 from jaxmal.analysis.tables import counted, policy_columns, table
-from jaxmal.core.axes import Ranked, over_batch
+from jaxmal.backend import Mode, run_batch
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see
-from jaxmal.run.failures import Status, checked, then
-from jaxmal.run.starts import Start, as_start, begin
-from jaxmal.run.team import Team
+from jaxmal.run.failures import Run, Status, then
+from jaxmal.run.saving import Problem
+from jaxmal.run.starts import as_start, begin
 from jaxmal.run.trajectory import Labels, QValues
 
 
@@ -36,6 +35,9 @@ class RestPoints:
     nash: whether the policy is a Nash equilibrium.
     continuum: whether the point stands for a whole set of rest points in its face.
     sliding: whether it rests on a tie of Q-values, between two greedy profiles.
+
+    `complete` says whether the list is proved to hold every rest point with strict greedy actions, which can be so only
+    for ε-greedy learners. `missing` says whether the points' indices prove that it lacks one.
     """
 
     policy: tuple[np.ndarray, ...]
@@ -45,6 +47,8 @@ class RestPoints:
     nash: np.ndarray
     continuum: np.ndarray
     sliding: np.ndarray
+    complete: bool
+    missing: bool
     labels: Labels
 
     def __len__(self) -> int:
@@ -53,7 +57,8 @@ class RestPoints:
     def __repr__(self) -> str:
         flags = {name: column for name in ("continuum", "sliding") if (column := getattr(self, name)).any()}
         columns = {**policy_columns(self.labels, self.policy), "stability": self.stability, "Nash": self.nash, **flags}
-        return table(counted(len(self), "rest point"), columns)
+        note = "complete but for ties" if self.complete else "there are more" if self.missing else "there may be more"
+        return table(f"{counted(len(self), 'rest point')} ({note})", columns)
 
 
 def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True) -> tuple[Any, ...]:
@@ -63,41 +68,31 @@ def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True
     point to be found it raises; with `throw=False` it returns NaN.
     """
     team = autonomous(dynamics, game, "find_rest_point", batched=True)
-    team, start = team.prepared(), as_start(team, guess, "guess")
-    arrays = checked(*_delivered(team, start, *_find(team, start)), throw=throw)
+    arrays = run_batch(_Root(), Problem(team, as_start(team, guess, "guess"), None, None), throw=throw)[0]
     return tuple(QValues(array) if rule.keeps_q else array for rule, array in zip(team.rules, arrays, strict=True))
 
 
-@search_program
-def _find(team: Team, guess: Start) -> tuple[Ranked, Array, Array]:
-    """The root, the pace that scales its equations, and the status."""
-
-    def one(team: Team, guess: Start) -> tuple[Ranked, Array, Array]:
-        memories, status = begin(team, guess, 0.0)
-        chart = Chart(team, memories)
+@dataclasses.dataclass(frozen=True)
+class _Root(Run):
+    def __call__(self, problem: Problem, mode: Mode) -> tuple[Any, Array]:
+        team = problem.prepared().team
+        memories, status = begin(team, problem.start, 0.0)
+        chart = Chart(*jax.lax.stop_gradient((team, memories)))
 
         def phase(state: Any, iterations: Array) -> Any:
             y, pace = state
             root = chart.approach_rest(y, jnp.where(pace > 0, pace, 1), iterations)
-            return (root.polished() * chart.units, jnp.where(pace > 0, pace, chart.pace(*root.carried))), root
+            return (root.polished() * chart.units, jnp.maximum(pace, chart.pace(*root.carried))), root
 
         # One compiled loop measures the pace, searches, and checks the polished root.
         (_, pace), roots = jax.lax.scan(phase, (chart.origin, jnp.zeros(())), jnp.array([0, 200, 0]))
         root = take(roots, -1)
-        found = (root.error < tolerance(pace)) & chart.is_consistent(root.point * chart.units)
-        return Ranked(root.point, 1), pace, then(status, (found, Status.NO_REST_POINT))
-
-    return over_batch(one, team, guess)
-
-
-@jax.jit
-def _delivered(team: Team, guess: Start, root: Ranked, pace: Array, status: Array) -> tuple[Any, Array]:
-    def one(team: Team, guess: Start, root: Ranked, pace: Array) -> Any:
-        chart = Chart(team, begin(team, guess, 0.0)[0])
-        y = chart.units * implicit(lambda u: chart.imbalance(u * chart.units, pace), root.value)
-        return as_users_see(team.game, chart.team.observed(chart.memories(y)))
-
-    return over_batch(one, team, guess, root, pace), status
+        found = root.is_root() & chart.is_consistent(root.point * chart.units)
+        point, chart = root.point, Chart(team, memories)
+        if mode != Mode.PLAIN:
+            point = implicit(lambda u: chart.imbalance(u * chart.units, pace), point)
+        arrays = as_users_see(team.game, chart.team.observed(chart.memories(point * chart.units)))
+        return arrays, then(status, (found, Status.NO_REST_POINT))
 
 
 @in_float64
@@ -107,7 +102,8 @@ def rest_points(
     """The rest points of a model in continuous time, by a multi-start search of every face and corner.
 
     For ε-greedy learners these are the self-consistent fixed points of each greedy profile and, in a symmetric normal
-    form, the symmetric ones that slide on a tie.
+    form, the symmetric ones that slide on a tie. Otherwise it also starts from equilibria and from the ends of runs,
+    and goes on while the points' indices show that one is missing.
 
     Args:
         base: a start that gives the policies of fixed players and frozen states.
@@ -117,8 +113,8 @@ def rest_points(
     team = autonomous(dynamics, game, "rest_points")
     found = search(team.prepared(), base, interior, starts, seed)
     points = [take(found.linearisation, row) for row in range(len(found.continuum))]
-    spectra = list(map(eigenvalues, points))
-    stability = [classify(values, point.pace) for values, point in zip(spectra, points, strict=True)]
+    each = list(map(spectrum, points))
+    spectra, stability = [one.values for one in each], [one.stability for one in each]
     policy, q, extra = found.linearisation.policy, found.linearisation.q, 0
     if (sliding := symmetric_sliding_points(team)) is not None:
         extra = len(sliding[0][0])
@@ -133,5 +129,7 @@ def rest_points(
         nash,
         np.pad(found.continuum, (0, extra)),
         np.arange(len(nash)) >= len(points),
+        found.complete,
+        found.missing,
         Labels.of(game),
     )

@@ -15,6 +15,8 @@ from jaxmal.run.trajectory import QTables
 
 # Relative to the model's pace, a smaller eigenvalue counts as 0.
 NEGLIGIBLE = 1e-8
+# Entries that are updated this much more rarely than others have a time scale of their own.
+_RARE = 1e-5
 
 
 class Linearisation(NamedTuple):
@@ -23,8 +25,9 @@ class Linearisation(NamedTuple):
     policy: Policy
     q: QTables | None
     y: Any
-    velocity: Any
-    jacobian: Any
+    frequency: Any
+    change: Any
+    jacobian: Any  # Of the change.
     visible: Any  # Which directions change the policy or the Q-values, as a Gram matrix.
     alive: Any
     on_face: Any
@@ -34,21 +37,22 @@ class Linearisation(NamedTuple):
     smooth: Any = None
 
 
-def linearisation(chart: Chart, y: Vector, velocity: Vector, jacobian: Array) -> Linearisation:
+def linearisation(chart: Chart, y: Vector, change: Vector, jacobian: Array) -> Linearisation:
     memories, simplices = chart.memories(y), chart.simplex_numbers()
     seen = jax.jacfwd(lambda y: jnp.concatenate([x.ravel() for x in chart.team.observed(chart.memories(y))]))(y)
     return Linearisation(
         tuple(jnp.maximum(x, 0) for x in chart.policy(memories)),
         chart.team.q(memories),
         y,
-        velocity,
+        chart.factors(y)[0],
+        change,
         jacobian,
         seen.T @ seen + jnp.diag(simplices >= 0),
         chart.alive,
         chart.on_face,
         simplices,
         chart.units,
-        chart.pace(velocity, jacobian),
+        chart.pace(change, jacobian),
     )
 
 
@@ -60,39 +64,79 @@ def nudge(at: Chart | Linearisation) -> Any:
 def with_smoothness(here: Linearisation, ahead: Linearisation, behind: Linearisation) -> Linearisation:
     """Given those a `nudge` away. At a kink the two one-sided slopes differ, and the Jacobian means nothing."""
     forth, back = ((side.jacobian * nudge(here)[..., None, :]).sum(-1) for side in (ahead, behind))
-    bend = abs(forth - back) + abs(ahead.velocity - behind.velocity - forth - back)
-    return here._replace(smooth=(here.on_face * bend <= 1e-12 * here.pace[..., None] * here.units).all(-1))
+    # A jump is far larger than the nudge, and the changes may have large rounding errors.
+    bend = abs(forth - back) + 1e-4 * abs(ahead.change - behind.change - forth - back)
+    return here._replace(smooth=(here.on_face * bend <= 1e-11 * here.pace[..., None] * here.units).all(-1))
 
 
-def eigenvalues_within(point: Linearisation) -> np.ndarray:
-    """Those along the face. In logarithms they are the same as in probabilities, and better conditioned."""
-    basis = tangent_basis(point.on_face, point.simplices)
+class Spectrum(NamedTuple):
+    """Eigenvalues by falling real part, and the same in units of the pace of the entries that they belong to."""
+
+    values: np.ndarray
+    relative: np.ndarray
+
+    @property
+    def rising(self) -> int:
+        return int((self.relative.real > NEGLIGIBLE).sum())
+
+    @property
+    def stability(self) -> str:
+        falling = self.relative.real < -NEGLIGIBLE
+        if self.rising:
+            return "saddle" if falling.any() else "unstable"
+        if falling.all():
+            return "stable"
+        return "neutral" if not falling.any() and (abs(self.relative.imag) > NEGLIGIBLE**0.5).all() else "undetermined"
+
+
+def graded_spectrum(frequency: np.ndarray, jacobian: np.ndarray) -> Spectrum:
+    """Of `frequency[:, None] * jacobian`. Rare entries move while the frequent ones keep to their rest."""
+    order = np.argsort(-frequency, kind="stable")
+    frequency, jacobian = frequency[order], jacobian[np.ix_(order, order)]
+    whole = np.linalg.eigvals(frequency[:, None] * jacobian)
+    values, relative = [np.zeros(0, complex)], [np.zeros(0, complex)]
+    while len(frequency) and frequency[0] > 0:
+        near = np.count_nonzero(frequency >= _RARE * frequency[0])
+        gaps = np.append(frequency[1:], 0)[:near] / frequency[:near]
+        count = 1 + int(gaps.argmin())
+        fast, slow = slice(count), slice(count, None)
+        relative.append(np.linalg.eigvals(frequency[fast, None] / frequency[count - 1] * jacobian[fast, fast]))
+        values.append(relative[-1] * frequency[count - 1])
+        response = np.linalg.lstsq(jacobian[fast, fast], jacobian[fast, slow], 1e-12)[0]
+        frequency, jacobian = frequency[slow], jacobian[slow, slow] - jacobian[slow, fast] @ response
+    found, units = (np.concatenate([*parts, np.zeros(len(frequency))]) for parts in (values, relative))
+    # Where rounding leaves the whole matrix's eigenvalues enough digits, they are the more accurate.
+    order, whole = np.lexsort([found.imag, abs(found)]), whole[np.lexsort([whole.imag, abs(whole)])]
+    exact = abs(found[order]) > NEGLIGIBLE * abs(whole).max(initial=0)
+    scales = units[order] / np.where(exact, found[order], 1)
+    return Spectrum(np.where(exact, whole, found[order]), np.where(exact, whole * scales.real, units[order]))
+
+
+def spectrum_within(point: Linearisation) -> Spectrum:
+    """Along the face. In logarithms it is the same as in probabilities, and better conditioned."""
+    basis, idle = tangent_basis(point.on_face, point.simplices), 0
+    values, relative = graded_spectrum(point.frequency @ basis**2, basis.T @ point.jacobian @ basis / point.pace)
     if (point.simplices < 0).any():
         # A direction that changes neither the motion nor the policy, such as a constant added to logits, is no mode.
-        idle = null_space(np.vstack([point.jacobian @ basis / point.pace, point.visible @ basis]), 1e-13)
-        basis = basis @ null_space(idle.T) if idle.size else basis
-    return np.linalg.eigvals(basis.T @ point.jacobian @ basis).astype(complex)
+        idle = null_space(np.vstack([point.jacobian @ basis / point.pace, point.visible @ basis]), 1e-13).shape[1]
+    kept = np.argsort(abs(relative))[idle:]
+    return Spectrum(values[kept] * point.pace, relative[kept])
 
 
-def eigenvalues(point: Linearisation) -> np.ndarray:
-    """On the simplices' tangent space, by falling real part; NaN at a kink.
-
-    Each unused action adds its growth rate, which an entropy term makes infinite.
-    """
+def growth_across(point: Linearisation) -> np.ndarray:
+    """Each unused action's growth when it is updated, in units of the pace. An entropy term makes it infinite."""
     unused = point.alive & ~point.on_face
     pull = np.diagonal(point.jacobian)[unused]
-    across = np.where(pull == 0, point.velocity[unused], np.copysign(np.inf, -pull))
-    values = np.concatenate([eigenvalues_within(point), across])
-    return np.sort(values)[::-1] if point.smooth else np.full_like(values, np.nan)
+    return np.where(abs(pull) < 1e-12 * point.pace, point.change[unused] / point.pace, np.copysign(np.inf, -pull))
 
 
-def classify(values: np.ndarray, pace: Any) -> str:
-    rising, falling = values.real > NEGLIGIBLE * pace, values.real < -NEGLIGIBLE * pace
-    if rising.any():
-        return "saddle" if falling.any() else "unstable"
-    if falling.all():
-        return "stable"
-    return "neutral" if not falling.any() and (abs(values.imag) > NEGLIGIBLE**0.5 * pace).all() else "undetermined"
+def spectrum(point: Linearisation) -> Spectrum:
+    """On the simplices' tangent space; NaN at a kink."""
+    frequency, within = point.frequency[point.alive & ~point.on_face], spectrum_within(point)
+    across = np.where(frequency > 0, growth_across(point), 0)
+    values, relative = np.append(within.values, frequency * point.pace * across), np.append(within.relative, across)
+    order, kink = np.argsort(values)[::-1], 0 if point.smooth else np.nan
+    return Spectrum(values[order] + kink, relative[order] + kink)
 
 
 def stacked(rows: list[np.ndarray]) -> np.ndarray:

@@ -73,8 +73,8 @@ class Flow:
 
         def allowed(player: int, size: Any) -> Any:
             if isinstance(size, Logits):
-                # An error in a logarithm is a relative error, however large the logarithm is.
-                return Logits(jnp.full_like(size.log, atol + rtol))
+                # An error in a logarithm is a relative error, however large the logarithm is, down to its rounding.
+                return Logits(atol + rtol + jnp.finfo(size.log.dtype).eps * size.log)
             rule, tiny = self.team.rules[player], jnp.finfo(size.dtype).tiny ** 0.9
             return rtol * size + (tiny if rule.tracks_small_values else atol * (scales[player] if rule.keeps_q else 1))
 
