@@ -12,9 +12,10 @@ from scipy.linalg import helmert
 
 from jaxmal.analysis.programs import evaluation_cost
 from jaxmal.analysis.roots import Approach, Vector, approach_root
-from jaxmal.core.arrays import Logits, expectation, normalise
-from jaxmal.core.axes import batch_shape
+from jaxmal.core.arrays import Logits, expectation, normalise, quotient
+from jaxmal.core.axes import batch_shape, replace
 from jaxmal.core.checks import is_traced
+from jaxmal.core.derivatives import variation
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.policies import check_game
@@ -49,9 +50,13 @@ def jacobian_cost(game: Game) -> int:
     return coordinates * (evaluation_cost(game) + coordinates**2 // 8)
 
 
-def autonomous(dynamics: Any, game: Game, caller: str, batched: bool = False) -> Team:
-    """The models in continuous time, for an analysis that needs them not to change with time."""
-    team = Team.of_models(dynamics, check_game(game)).for_solve()
+def autonomous(dynamics: Any, game: Game, caller: str, discrete: bool | None, batched: bool = False) -> Team:
+    """The models as maps or as flows, by default as they are defined. They must not change with time."""
+    team = Team.of_models(dynamics, check_game(game))
+    if discrete is None:
+        learning = [rule.discrete for player, rule in enumerate(team.rules) if team.learns(player).any()]
+        discrete = any(learning) and all(rule.has_difference_equation for rule in team.rules)
+    team = replace(team.for_iterate(), discrete=True) if discrete else team.for_solve()
     if team.schedules or team.reads_time:
         raise ValueError(f"{caller} needs constant parameters, but dynamics has a schedule or reads the step.")
     if not batched and batch_shape(team):
@@ -202,11 +207,22 @@ class Chart:
         return jnp.array([((x > -slack) & (abs(x - actual) < slack)).all() for x, actual in pairs]).all()
 
     def policy_jacobian(self, y: Vector, directions: Float[Array, "coordinates count"]) -> Array:
-        """The Jacobian times `directions`, with probabilities in place of their logarithms. It is finite on faces."""
+        """The Jacobian times `directions`, with probabilities in place of their logarithms. It is finite on faces.
+
+        For a map it is that of the next point, and otherwise that of the velocity.
+        """
         in_logs = self.in_logs
         base = self.by_part(
             lambda _, part, log: part._replace(log=log).policy + restart_rate(y), _last, _last, self._unravel(y)
         )
+
+        def following(_: int, part: Logits, x: Array, rate: Array, log: Array) -> Array:
+            actual = part._replace(log=log).policy + variation(x)
+            growth = jnp.exp(rate - jax.lax.stop_gradient(rate.max(-1, keepdims=True)))
+            return x * quotient(growth, expectation(actual, growth))
+
+        def added(_: int, _part: Array, value: Array, change: Array, _actual: Array) -> Array:
+            return value + change
 
         def field(point: Vector) -> Vector:
             # The logarithms keep their true values, and vary as those of the floored probabilities.
@@ -216,6 +232,8 @@ class Chart:
                 for part in filter(_is_logits, jax.tree.leaves(parts, is_leaf=_is_logits)):
                     policy[player] = normalise(part.log)
             motion = self.team.motion(varied, 0.0, tuple(policy))
+            if self.team.discrete:
+                return self.by_part(following, added, added, shares, motion, self._unravel(y))
             return self.by_part(
                 lambda _, _part, x, rate: x * (rate - expectation(x, rate)), _last, _last, shares, motion
             )

@@ -32,6 +32,10 @@ def counted(count: int, singular: str, plural: str = "") -> str:
     return f"{count} {singular if count == 1 else plural or singular + 's'}"
 
 
+def studied(discrete: bool) -> str:
+    return "map" if discrete else "flow"
+
+
 def policy_columns(labels: Labels, policy: Sequence[Any]) -> dict[str, list[str]]:
     """A column per player, in which states are separated by bars."""
 

@@ -22,6 +22,8 @@ class Model(Rule):
 
     # Whether adding `motion` to the memory, once per step, is a model in its own right.
     has_difference_equation: ClassVar[bool] = False
+    # Whether that map is the model's definition, so that analyses study it and not the flow.
+    discrete: ClassVar[bool] = False
     # Whether adding a constant to the payoffs changes nothing, which lets `solve` centre them.
     shift_invariant: ClassVar[bool] = False
 

@@ -63,6 +63,7 @@ class _TemporalDifference(Selection):
     discount: Parameter = eqx.field(default=None, kw_only=True)
 
     has_difference_equation: ClassVar[bool] = True
+    discrete: ClassVar[bool] = True
     shift_invariant: ClassVar[bool] = True
 
     def requirements(self) -> Iterator[Requirement]:

@@ -17,7 +17,13 @@ _LINES: dict[str, dict[str, Any]] = {
     "neutral": {"color": colour(2), "linestyle": "-."},
     "undetermined": {"color": "0.6", "linestyle": "-"},
 }
-_SPECIAL = {"fold": ("fold", "o"), "branch": ("branch point", "s"), "hopf": ("Hopf point", "D")}
+_SPECIAL = {
+    "fold": ("fold", "o"),
+    "branch": ("branch point", "s"),
+    "hopf": ("Hopf point", "D"),
+    "period doubling": ("period doubling", "v"),
+    "neimark-sacker": ("Neimark–Sacker point", "D"),
+}
 
 
 def bifurcation(

@@ -48,12 +48,7 @@ def iterate(
         [ 0 10 20 25]
     """
     dtype = as_dtype(dtype)
-    team = Team.of_models(dynamics, game, dtype)
-    for rule in team.rules:
-        if not rule.has_difference_equation:
-            raise TypeError(
-                f"{type(rule).__name__} has no difference equation; use solve for its differential equation."
-            )
+    team = Team.of_models(dynamics, game, dtype).for_iterate()
     start = as_start(team, start)
     clock = Steps.of(start, steps, save_every)
     problem = Problem(team, start, clock, as_save(team, save, dtype))

@@ -49,6 +49,8 @@ class Team:
     rules: tuple[Any, ...]
     game: Game
     code: Code | None = dataclasses.field(default=None, metadata={"static": True})
+    # Whether an analysis studies the models' map.
+    discrete: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of_learners(cls, learner: Any, game: Any, dtype: DTypeLike = np.float64) -> Self:
@@ -80,6 +82,13 @@ class Team:
 
     def with_rules(self, rules: Any) -> Self:
         return replace(self, rules=tuple(rules))
+
+    def for_iterate(self) -> Self:
+        for rule in self.rules:
+            if not rule.has_difference_equation:
+                name = type(rule).__name__
+                raise TypeError(f"{name} has no difference equation; use solve for its differential equation.")
+        return self
 
     def for_solve(self) -> Self:
         return self.with_rules(rule.in_continuous_time() for rule in self.rules)

@@ -13,7 +13,7 @@ from scipy import sparse
 from jaxmal.analysis.basins.settling import Ends, Settler, save_nothing
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import Rows, distinct, flattened
-from jaxmal.analysis.tables import counted, policy_columns, table
+from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.core.checks import enforce, positive
 from jaxmal.games.base import Game
 from jaxmal.games.policies import check_game
@@ -33,18 +33,21 @@ class Basins:
     label: each start's attractor, or −1 where it is undecided.
     share: of all starts, for each attractor.
     interval: `(attractors, 2)`, the 95% Wilson interval of each share, for starts drawn at random.
+    discrete: whether a map was studied or a flow; None for sampled learners.
     """
 
     attractors: Rows
     label: np.ndarray
     share: np.ndarray
     interval: np.ndarray
+    discrete: bool | None
     labels: Labels
 
     def __repr__(self) -> str:
-        title = (
-            f"{counted(len(self.share), 'attractor')}; {np.sum(self.label < 0)} of {self.label.size} starts undecided"
+        title = counted(len(self.share), "attractor") + f" of the {studied(bool(self.discrete))}" * (
+            self.discrete is not None
         )
+        title += f"; {np.sum(self.label < 0)} of {self.label.size} starts undecided"
         intervals = [f"{low:.3f} to {high:.3f}" for low, high in self.interval]
         return table(
             title, {**policy_columns(self.labels, self.attractors), "share": self.share, "95% interval": intervals}
@@ -59,6 +62,7 @@ def basins(
     horizon: float | None = None,
     classify: Callable[[tuple[Array, ...]], Any] | None = None,
     key: Any = None,
+    discrete: bool | None = None,
 ) -> Basins:
     """Run each start until it settles, and group the starts by where.
 
@@ -70,6 +74,7 @@ def basins(
         horizon: the time at which to give up; for learners, the number of steps, by default 1000 / learning rate.
         classify: a function from one run's last policy to its label, a whole number that is negative if undecided.
         key: for sampled learners.
+        discrete: whether to study the map or the flow. By default a model is studied as it is defined.
     """
     from scipy.stats import binomtest  # Takes half a second to import.
 
@@ -78,8 +83,9 @@ def basins(
         enforce([positive("horizon", horizon)])
     if all(isinstance(rule, Learner) for rule in rules) and not all(isinstance(rule, Fixed) for rule in rules):
         policy, label = _sampled(dynamics, check_game(game, single="basins"), starts, horizon, key)
+        discrete = None
     else:
-        policy, label = _modelled(dynamics, game, starts, horizon)
+        policy, label, discrete = _modelled(dynamics, game, starts, horizon, discrete)
     shape, policy = label.shape, tuple(x.reshape(label.size, *x.shape[label.ndim :]) for x in policy)
     label = label.ravel() if classify is None else _classified(classify, policy)
     counts = np.bincount(label[label >= 0])
@@ -90,7 +96,9 @@ def basins(
         for x in policy
     )
     interval = np.array([binomtest(count, label.size).proportion_ci(method="wilson") for count in counts])
-    return Basins(attractors, label.reshape(shape), counts / label.size, interval.reshape(-1, 2), Labels.of(game))
+    return Basins(
+        attractors, label.reshape(shape), counts / label.size, interval.reshape(-1, 2), discrete, Labels.of(game)
+    )
 
 
 def _classified(classify: Callable[..., Any], policy: Rows) -> np.ndarray:
@@ -149,8 +157,10 @@ def labelled_ends(settler: Settler, rows: Rows) -> tuple[Ends, np.ndarray, np.nd
 
 
 @in_float64
-def _modelled(dynamics: Any, game: Game, starts: Any, horizon: float | None) -> tuple[Rows, np.ndarray]:
-    settler = Settler(dynamics, game, horizon, "basins")
+def _modelled(
+    dynamics: Any, game: Game, starts: Any, horizon: float | None, discrete: bool | None
+) -> tuple[Rows, np.ndarray, bool]:
+    settler = Settler(dynamics, game, horizon, "basins", discrete)
     rows, batch = settler.rows(starts)
     (policy, *_), label, _ = labelled_ends(settler, rows)
-    return tuple(x.reshape(batch + x.shape[1:]) for x in policy), label.reshape(batch)
+    return tuple(x.reshape(batch + x.shape[1:]) for x in policy), label.reshape(batch), settler.team.discrete

@@ -9,7 +9,7 @@ from jaxmal.analysis.basins.attractors import labelled_ends, labels_of
 from jaxmal.analysis.basins.settling import Settler
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import Rows, crossing_pairs, joined
-from jaxmal.analysis.tables import counted, policy_columns, table
+from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.core.checks import as_count, enforce, positive
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see, quasi_random_policies
@@ -25,11 +25,12 @@ class BasinBoundary:
 
     policy: Rows
     between: np.ndarray
+    discrete: bool
     labels: Labels
 
     def __repr__(self) -> str:
         return table(
-            counted(len(self.between), "point") + " on basin boundaries",
+            counted(len(self.between), "point") + f" on basin boundaries of the {studied(self.discrete)}",
             {**policy_columns(self.labels, self.policy), "between": self.between},
         )
 
@@ -43,15 +44,16 @@ def basin_boundary(
     points: int = 64,
     tolerance: float = 1e-8,
     horizon: float | None = None,
+    discrete: bool | None = None,
 ) -> BasinBoundary:
     """Up to `points` points within `tolerance` of a separatrix, by bisection between neighbouring starts that part.
 
     They lie on segments between the `starts`, so starts in a slice give the separatrix in that slice. By default the
-    starts are 256 quasi-random policies. Each point costs about 25 solves.
+    starts are 256 quasi-random policies. Each point costs about 25 solves. `discrete` is as in `basins`.
     """
     points = as_count("points", points)
     enforce([positive("tolerance", tolerance)])
-    settler = Settler(dynamics, game, horizon, "basin_boundary")
+    settler = Settler(dynamics, game, horizon, "basin_boundary", discrete)
     rows, _ = settler.rows(as_users_see(game, quasi_random_policies(game, 256)) if starts is None else starts)
     ends, label, moves = labelled_ends(settler, rows)
     decided = np.flatnonzero(label >= 0)
@@ -68,4 +70,9 @@ def basin_boundary(
         width /= 2
         together = labels_of(settler, joined(ends, settler.settle(between(low + width))), moves)
         low += width * (together[len(label) :] == together[inside])
-    return BasinBoundary(between(low + width / 2), np.column_stack([label[inside], label[outside]]), Labels.of(game))
+    return BasinBoundary(
+        between(low + width / 2),
+        np.column_stack([label[inside], label[outside]]),
+        settler.team.discrete,
+        Labels.of(game),
+    )

@@ -1,6 +1,7 @@
 """Running starts until they come to rest at an attractor."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,16 +18,20 @@ from jaxmal.analysis.rows import Rows, distinct, flattened, take
 from jaxmal.core.axes import Ranked, batch_shape
 from jaxmal.games.base import Game
 from jaxmal.games.replies import reward_scales
+from jaxmal.run.iterate import iterate
 from jaxmal.run.solve import solve
 from jaxmal.run.starts import as_start, begin, end, plain
+from jaxmal.run.stepping import MAX_STEP
 from jaxmal.run.team import Memories, Team, overlay
 from jaxmal.run.trajectory import State
 
 _BATCH = 480
-# In units of the model's time scale. Runs that creep take long steps, so a long horizon costs little.
-_FIRST_STRETCH, _HORIZON, _GREEDY_HORIZON = 8.0, 1e16, 2e3
+# In units of the model's time scale. Runs that creep take long steps, so a long horizon costs little, unless
+# the steps are fixed.
+_FIRST_STRETCH, _HORIZON, _FIXED_HORIZON = 8.0, 1e16, 2e3
 # A run that needs more steps than this to double its time is taken to be cycling.
 _MOST_STEPS = 1500
+_LEAST_MAP_STEPS = 10**4
 # A probability that changes by less while the time doubles stands still.
 _STILL = 1e-6
 
@@ -50,13 +55,15 @@ class Ends(NamedTuple):
 class Settler:
     """Runs starts in stretches that double in length, and drops each run when it is done."""
 
-    def __init__(self, dynamics: Any, game: Game, horizon: float | None, caller: str) -> None:
-        self.dynamics, self.game, self.team = dynamics, game, autonomous(dynamics, game, caller).prepared()
+    def __init__(self, dynamics: Any, game: Game, horizon: float | None, caller: str, discrete: bool | None) -> None:
+        self.dynamics, self.game, self.team = dynamics, game, autonomous(dynamics, game, caller, discrete).prepared()
         self.pace, self.basis = survey(self.team)
         self.scales = jax.device_get(_reward_scales(game))
         self.greedy = any(rule.switches for rule in self.team.rules)
         self.keeps_q = any(rule.keeps_q for rule in self.team.rules)
-        self.horizon = horizon or (_GREEDY_HORIZON if self.greedy else _HORIZON) / self.pace
+        self.horizon = horizon or (_FIXED_HORIZON if self.greedy or self.team.discrete else _HORIZON) / self.pace
+        if self.team.discrete and not horizon:
+            self.horizon = float(np.clip(self.horizon, _LEAST_MAP_STEPS, MAX_STEP))
         self.max_steps = None if horizon or self.greedy else _MOST_STEPS
         # Fixed steps leave a path that slides on a tie trembling.
         self.stillness = 1e-3 if self.greedy else _STILL
@@ -77,6 +84,11 @@ class Settler:
         return flattened([x / scale if rule.keeps_q else x for rule, x, scale in scales])
 
     def _stretch(self, length: float, state: Any) -> State:
+        if self.team.discrete:
+            steps = math.ceil(length)
+            return iterate(
+                self.dynamics, self.game, state, steps, save_every=steps, save=save_nothing, throw=False
+            ).final
         return solve(
             self.dynamics,
             self.game,
@@ -93,7 +105,7 @@ class Settler:
         ends = Ends(state.policy, self.position(rows), np.zeros(count, bool), np.full(count, None))
         elapsed, active, last = 0.0, np.arange(count), flattened(state.policy)
         while len(active) and elapsed < self.horizon:
-            length = min(max(elapsed, _FIRST_STRETCH / self.pace), self.horizon - elapsed)
+            length = min(max(elapsed, _FIRST_STRETCH / self.pace, self.team.discrete), self.horizon - elapsed)
             following = in_batches(functools.partial(self._stretch, length), size, take(state, active))
             reached = self.position(overlay(following.q, following.policy))
             alive = np.isfinite(reached).all(-1)
@@ -127,7 +139,8 @@ class Settler:
         for number, (jacobian, frequency) in enumerate(pairs):
             changes = np.nan_to_num(jacobian / np.where(frequency > 0, frequency, 1)[:, None]) / self.pace
             within = self.basis.T @ changes @ self.basis
-            values, own = graded_spectrum(frequency @ self.basis**2, within).relative, cluster == number
+            found, own = graded_spectrum(self.pace * frequency @ self.basis**2, within), cluster == number
+            values = (found.of_map() if self.team.discrete else found).relative
             if ((values.real < -1e-9) | (abs(values) < 1e-9)).all():
                 ends.settled[rows[own]], ends.position[rows[own]] = True, positions[own]
                 if (abs(values) < 1e-9).any() and len(self.basis) == positions.shape[1]:

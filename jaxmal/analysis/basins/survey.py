@@ -25,13 +25,15 @@ def _sample(team: Team) -> tuple[Memories, Array, Array]:
 
 def _column(team: Team, memories: Memories, direction: Array) -> tuple[Array, Array]:
     chart = Chart(team, memories)
-    return chart.policy_jacobian(chart.origin, direction[:, None])[:, 0], chart.factors(chart.origin)[0] @ direction
+    column = chart.policy_jacobian(chart.origin, direction[:, None])[:, 0] - team.discrete * direction
+    return column, chart.factors(chart.origin)[0] @ direction
 
 
 def policy_jacobians(
     team: Team, memories: Memories, size: int
 ) -> tuple[Float[np.ndarray, "points size size"], Float[np.ndarray, "points size"]]:
-    """Also how often each coordinate is updated. The batch is of columns, so that even one point fills the lanes."""
+    """Of the velocity, or of a map's change in one step. Also how often each coordinate is updated."""
+    # The batch is of columns, so that even one point fills the lanes.
     points = len(jax.tree.leaves(memories)[0])
     repeated = take(memories, np.repeat(np.arange(points), size))
     columns, frequency = for_rows(_column, (team,), repeated, np.tile(np.eye(size), (points, 1)))

@@ -77,8 +77,10 @@ class BranchPoint(NamedTuple):
 class Tracker:
     """Follows branches, and queues those that it meets on the way."""
 
-    def __init__(self, advance: Callable[..., Any], widen: Callable[[Memories, np.ndarray], Memories]) -> None:
-        self._advance, self._widen = advance, widen
+    def __init__(
+        self, advance: Callable[..., Any], widen: Callable[[Memories, np.ndarray], Memories], discrete: bool
+    ) -> None:
+        self._advance, self._widen, self._discrete = advance, widen, discrete
         self.branches: list[list[BranchPoint]] = []
         self.special: list[tuple[str, BranchPoint]] = []
         self.seeds: list[tuple[Memories, float, np.ndarray, np.ndarray, float]] = []
@@ -89,7 +91,9 @@ class Tracker:
         curve, valid, here = jax.device_get(self._advance(*setting, point, direction, float(length)))
         finite = np.isfinite(here.jacobian).all() and np.isfinite(curve.tangent).all()
         curve = curve._replace(sound=curve.sound & finite)
-        return BranchPoint(curve, valid, here, spectrum(here) if finite else Spectrum(*np.full((2, 1), np.nan)))
+        return BranchPoint(
+            curve, valid, here, spectrum(here, self._discrete) if finite else Spectrum(*np.full((3, 1), np.nan))
+        )
 
     def explore(self) -> None:
         while self.seeds:
@@ -167,9 +171,11 @@ class Tracker:
                 if trial.spectrum.rising == before.spectrum.rising
                 else (low, (low + high) / 2, trial)
             )
-        critical = at.spectrum.relative[np.argmin(abs(at.spectrum.relative.real))]
+        critical = np.argmin(abs(at.spectrum.relative.real))
         turned = before.curve.tangent[-1] * after.curve.tangent[-1] < 0
-        kind = "hopf" if abs(critical.imag) > 1e-3 else "fold" if turned else "branch"
+        kind = "hopf" if abs(at.spectrum.relative[critical].imag) > 1e-3 else "fold" if turned else "branch"
+        if kind == "hopf" and at.spectrum.multipliers is not None:
+            kind = "period doubling" if abs(at.spectrum.multipliers[critical] + 1) < 1e-3 else "neimark-sacker"
         shown = len(at.place) - len(point)
         if not any(
             abs(np.append(at.place[:shown], at.place[-1]) - np.append(other.place[:shown], other.place[-1])).max()

@@ -17,7 +17,7 @@ from jaxmal.analysis.rest_points.branches import BranchPoint, Tracker, advance_a
 from jaxmal.analysis.rest_points.search import search
 from jaxmal.analysis.rest_points.stability import growth_across, stacked
 from jaxmal.analysis.rows import take
-from jaxmal.analysis.tables import counted, policy_columns, table
+from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.core.fingerprints import Traced
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.team import Memories, Team
@@ -32,21 +32,27 @@ class Branch:
     policy: tuple[np.ndarray, ...]
     q: tuple[np.ndarray | None, ...] | None
     eigenvalues: np.ndarray
+    multipliers: np.ndarray | None
     stability: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Continuation:
-    """The `branches`, and each special point's `kind` ("fold", "branch" or "hopf"), `parameter` and `policy`."""
+    """The `branches`, and each special point's `kind`, `parameter` and `policy`.
+
+    The kinds are "fold" and "branch"; for a flow "hopf"; and for a map "period doubling" and "neimark-sacker".
+    """
 
     branches: list[Branch]
     kind: np.ndarray
     parameter: np.ndarray
     policy: tuple[np.ndarray, ...]
+    discrete: bool
     labels: Labels
 
     def __repr__(self) -> str:
-        title = f"{counted(len(self.branches), 'branch', 'branches')} with {counted(len(self.kind), 'special point')}"
+        title = f"{counted(len(self.branches), 'branch', 'branches')} of the {studied(self.discrete)}"
+        title += f" with {counted(len(self.kind), 'special point')}"
         return table(
             title, {"kind": self.kind, "parameter": self.parameter, **policy_columns(self.labels, self.policy)}
         )
@@ -65,13 +71,18 @@ def _widened(team: Team, anchor: Memories, entering: Array) -> Memories:
 
 @in_float64
 def continuation(
-    problem: Callable[[Any], tuple[Any, Any]], bounds: tuple[float, float], *, base: Any = None, interior: bool = False
+    problem: Callable[[Any], tuple[Any, Any]],
+    bounds: tuple[float, float],
+    *,
+    base: Any = None,
+    interior: bool = False,
+    discrete: bool | None = None,
 ) -> Continuation:
     """Follow the rest points of `dynamics, game = problem(parameter)` while the parameter runs between two bounds.
 
     Branches are seeded by `rest_points` at both ends and in the middle, and followed around folds and onto side
-    branches. Faces that an entropy term repels from, whatever the parameter, are left out. `base` and `interior` are as
-    in `rest_points`.
+    branches. Faces that an entropy term repels from, whatever the parameter, are left out. `base`, `interior` and
+    `discrete` are as in `rest_points`.
     """
     ends = np.asarray(bounds, float)
     if ends.shape != (2,) or not np.isfinite(ends).all() or ends[0] == ends[1]:
@@ -79,12 +90,12 @@ def continuation(
 
     def team_at(parameter: Any) -> Any:
         dynamics, game = widened(tuple(problem(parameter)))
-        return autonomous(dynamics, game, "continuation").prepared()
+        return autonomous(dynamics, game, "continuation", discrete).prepared()
 
     family, constants = Traced.of(team_at, ends[0], lifts=lambda _: True)
     advance = functools.partial(advance_along, family, *jax.device_put((constants, ends)))
     teams = {share: team_at(jnp.asarray(ends[0] + share * (ends[1] - ends[0]))) for share in (0.0, 1.0, 0.4817)}
-    tracker = Tracker(advance, functools.partial(_widened, teams[0.0]))
+    tracker = Tracker(advance, functools.partial(_widened, teams[0.0]), as_map := teams[0.0].discrete)
     for share, team in teams.items():
         found = search(team, base, interior, None, 0)
         for row in np.flatnonzero(~found.continuum):
@@ -104,7 +115,8 @@ def continuation(
 
     def branch(points: list[BranchPoint]) -> Branch:
         stability = np.array([point.spectrum.stability for point in points])
-        return Branch(*gathered(points), stacked([point.spectrum.values for point in points]), stability)
+        multipliers = stacked([point.spectrum.multipliers for point in points], 1.0) if as_map else None
+        return Branch(*gathered(points), stacked([point.spectrum.values for point in points]), multipliers, stability)
 
     special = sorted(tracker.special, key=lambda entry: entry[1].curve.point[-1])
     kinds = np.array([kind for kind, _ in special], str)
@@ -112,5 +124,6 @@ def continuation(
         [branch(points) for points in tracker.branches],
         kinds,
         *gathered([point for _, point in special])[:2],
+        as_map,
         Labels.of(game),
     )

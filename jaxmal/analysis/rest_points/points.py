@@ -13,10 +13,10 @@ from jaxmal.analysis.equilibria.regret import is_negligible, regret_of_rows
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rest_points.search import search
 from jaxmal.analysis.rest_points.sliding import symmetric_sliding_points
-from jaxmal.analysis.rest_points.stability import spectrum, stacked
+from jaxmal.analysis.rest_points.stability import Spectrum, spectrum, stacked
 from jaxmal.analysis.roots import implicit
 from jaxmal.analysis.rows import joined, take
-from jaxmal.analysis.tables import counted, policy_columns, table
+from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.backend import Mode, run_batch
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see
@@ -31,6 +31,7 @@ class RestPoints:
     """Attributes, whose first axis counts the points:
     policy, q: as in a `Trajectory`. At a sliding point the policy is the mean over time.
     eigenvalues: on the simplices' tangent space, or of the Q-values. NaN where the field has a kink or a jump.
+    multipliers: those of a map, in the same order, which then decide the stability. None for a flow.
     stability: "stable", "unstable", "saddle", "neutral" (all purely imaginary) or "undetermined".
     nash: whether the policy is a Nash equilibrium.
     continuum: whether the point stands for a whole set of rest points in its face.
@@ -43,6 +44,7 @@ class RestPoints:
     policy: tuple[np.ndarray, ...]
     q: tuple[np.ndarray | None, ...] | None
     eigenvalues: np.ndarray
+    multipliers: np.ndarray | None
     stability: np.ndarray
     nash: np.ndarray
     continuum: np.ndarray
@@ -58,7 +60,9 @@ class RestPoints:
         flags = {name: column for name in ("continuum", "sliding") if (column := getattr(self, name)).any()}
         columns = {**policy_columns(self.labels, self.policy), "stability": self.stability, "Nash": self.nash, **flags}
         note = "complete but for ties" if self.complete else "there are more" if self.missing else "there may be more"
-        return table(f"{counted(len(self), 'rest point')} ({note})", columns)
+        return table(
+            f"{counted(len(self), 'rest point')} of the {studied(self.multipliers is not None)} ({note})", columns
+        )
 
 
 def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True) -> tuple[Any, ...]:
@@ -67,7 +71,7 @@ def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True
     Replicator-type models stay on the guess's face, and ε-greedy ones keep its greedy actions. If there is no rest
     point to be found it raises; with `throw=False` it returns NaN.
     """
-    team = autonomous(dynamics, game, "find_rest_point", batched=True)
+    team = autonomous(dynamics, game, "find_rest_point", False, batched=True)
     arrays = run_batch(_Root(), Problem(team, as_start(team, guess, "guess"), None, None), throw=throw)[0]
     return tuple(QValues(array) if rule.keeps_q else array for rule, array in zip(team.rules, arrays, strict=True))
 
@@ -97,9 +101,16 @@ class _Root(Run):
 
 @in_float64
 def rest_points(
-    dynamics: Any, game: Game, *, base: Any = None, interior: bool = False, starts: int | None = None, seed: int = 0
+    dynamics: Any,
+    game: Game,
+    *,
+    base: Any = None,
+    interior: bool = False,
+    starts: int | None = None,
+    seed: int = 0,
+    discrete: bool | None = None,
 ) -> RestPoints:
-    """The rest points of a model in continuous time, by a multi-start search of every face and corner.
+    """The rest points of a model, by a multi-start search of every face and corner.
 
     For ε-greedy learners these are the self-consistent fixed points of each greedy profile and, in a symmetric normal
     form, the symmetric ones that slide on a tie. Otherwise it also starts from equilibria and from the ends of runs,
@@ -109,23 +120,24 @@ def rest_points(
         base: a start that gives the policies of fixed players and frozen states.
         interior: search only the policies that use every legal action.
         starts: the number of random starts in each face. Giving it lifts the limit on the search's cost.
+        discrete: whether to study the map or the flow. By default a model is studied as it is defined.
     """
-    team = autonomous(dynamics, game, "rest_points")
+    team = autonomous(dynamics, game, "rest_points", discrete)
     found = search(team.prepared(), base, interior, starts, seed)
     points = [take(found.linearisation, row) for row in range(len(found.continuum))]
-    each = list(map(spectrum, points))
-    spectra, stability = [one.values for one in each], [one.stability for one in each]
+    spectra = [spectrum(point, team.discrete) for point in points]
     policy, q, extra = found.linearisation.policy, found.linearisation.q, 0
     if (sliding := symmetric_sliding_points(team)) is not None:
         extra = len(sliding[0][0])
         policy, q = joined((policy, q), sliding)
-        spectra += [np.full(sum(game.num_actions), np.nan)] * extra
+        spectra += [Spectrum(*np.full((3, sum(game.num_actions)), np.nan))] * extra
     nash = is_negligible(game, policy, regret_of_rows(game, policy), 1e-7)
     return RestPoints(
         as_users_see(game, policy),
         as_users_see(game, q),
-        stacked(spectra),
-        np.array(stability + ["undetermined"] * extra, str),
+        stacked([each.values for each in spectra]),
+        stacked([each.multipliers for each in spectra], 1.0) if team.discrete else None,
+        np.array([each.stability for each in spectra], str),
         nash,
         np.pad(found.continuum, (0, extra)),
         np.arange(len(nash)) >= len(points),

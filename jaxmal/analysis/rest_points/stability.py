@@ -70,10 +70,21 @@ def with_smoothness(here: Linearisation, ahead: Linearisation, behind: Linearisa
 
 
 class Spectrum(NamedTuple):
-    """Eigenvalues by falling real part, and the same in units of the pace of the entries that they belong to."""
+    """Eigenvalues by falling real part, and the same in units of the pace of the entries that they belong to.
+
+    For a map, `relative` is about the logarithms of its `multipliers`, so that the same signs mean the same.
+    """
 
     values: np.ndarray
     relative: np.ndarray
+    multipliers: np.ndarray | None = None
+
+    def of_map(self) -> "Spectrum":
+        """Given that of the map's change in one step."""
+        multipliers, tiny = 1 + self.values, abs(self.values) < NEGLIGIBLE**0.5
+        logs = np.log(np.maximum(abs(multipliers), 1e-300)) + 1j * np.angle(multipliers)
+        ratio = np.where(tiny, 1 - self.values / 2, logs / np.where(tiny, 1, self.values))
+        return Spectrum(self.values, self.relative * ratio, multipliers)
 
     @property
     def rising(self) -> int:
@@ -115,7 +126,7 @@ def graded_spectrum(frequency: np.ndarray, jacobian: np.ndarray) -> Spectrum:
 def spectrum_within(point: Linearisation) -> Spectrum:
     """Along the face. In logarithms it is the same as in probabilities, and better conditioned."""
     basis, idle = tangent_basis(point.on_face, point.simplices), 0
-    values, relative = graded_spectrum(point.frequency @ basis**2, basis.T @ point.jacobian @ basis / point.pace)
+    values, relative, _ = graded_spectrum(point.frequency @ basis**2, basis.T @ point.jacobian @ basis / point.pace)
     if (point.simplices < 0).any():
         # A direction that changes neither the motion nor the policy, such as a constant added to logits, is no mode.
         idle = null_space(np.vstack([point.jacobian @ basis / point.pace, point.visible @ basis]), 1e-13).shape[1]
@@ -130,16 +141,21 @@ def growth_across(point: Linearisation) -> np.ndarray:
     return np.where(abs(pull) < 1e-12 * point.pace, point.change[unused] / point.pace, np.copysign(np.inf, -pull))
 
 
-def spectrum(point: Linearisation) -> Spectrum:
+def spectrum(point: Linearisation, discrete: bool) -> Spectrum:
     """On the simplices' tangent space; NaN at a kink."""
     frequency, within = point.frequency[point.alive & ~point.on_face], spectrum_within(point)
     across = np.where(frequency > 0, growth_across(point), 0)
-    values, relative = np.append(within.values, frequency * point.pace * across), np.append(within.relative, across)
+    rates, within = frequency * point.pace * across, within.of_map() if discrete else within
+    values, relative = np.append(within.values, rates), np.append(within.relative, across)
     order, kink = np.argsort(values)[::-1], 0 if point.smooth else np.nan
-    return Spectrum(values[order] + kink, relative[order] + kink)
+    with np.errstate(over="ignore"):
+        multipliers = None if within.multipliers is None else np.append(within.multipliers, np.exp(rates))[order] + kink
+    return Spectrum(values[order] + kink, relative[order] + kink, multipliers)
 
 
-def stacked(rows: list[np.ndarray]) -> np.ndarray:
-    """Rows of eigenvalues as one array. A row is shorter only where a mode is idle, and that counts as 0."""
+def stacked(rows: list[Any], idle: float = 0.0) -> np.ndarray:
+    """Rows of eigenvalues or multipliers as one array. A row is shorter only where a mode is idle."""
     width = max(map(len, rows), default=0)
-    return np.array([np.pad(row, (0, width - len(row))) for row in rows], complex).reshape(len(rows), width)
+    return np.array([np.pad(row, (0, width - len(row)), constant_values=idle) for row in rows], complex).reshape(
+        len(rows), width
+    )
