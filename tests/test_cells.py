@@ -121,3 +121,19 @@ def test_three_states_and_three_players():
     tables = [np.asarray(table)[:, 1] for table in jm.state_games(game, boundaries.policy).payoffs]
     assert np.min([abs(np.diff(table, axis=k + 1)).min((1, 2, 3)) for k, table in enumerate(tables)], 0).max() < 1e-11
     assert boundaries.curves is None and (boundaries.between[:, 0] != boundaries.between[:, 1]).any((1, 2, 3)).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda game: jm.cells(game, 0, samples=10**9),
+        lambda game: jm.cell_boundaries(game, 0, points=10**5),
+        lambda game: jm.nash_equilibria(game, starts=10**9),
+        lambda game: jm.rest_points(jm.dynamics.StateGameReplicator(), game, starts=10**5),
+        lambda game: jm.dynamics.PiecewiseReplicator(samples=10**9),
+        lambda game: jm.dynamics.PiecewiseReplicator(max_switches=10**9),
+    ],
+)
+def test_oversized_counts_are_refused(call):
+    with pytest.raises(ValueError, match="but the limit here is"):
+        call(paper_game("PD"))

@@ -143,3 +143,21 @@ def test_gradient_from_a_tied_start_is_refused():
     learner, game, _ = slides("PD")
     with pytest.raises(Exception, match="no derivative"):
         jax.grad(lambda q: values(jm.solve(MeanField(learner), game, q_start(q), [0, 5]))[-1, 0])(np.zeros(4))
+
+
+def test_near_two_ties_at_once_it_is_the_difference_equation_that_depends_on_its_step():
+    def path(starts, step):
+        q, saved, payoffs = starts.copy(), [starts.copy()], np.array([[1, 5], [0, 3]])
+        for _ in range(10):
+            for _ in range(round(1 / step)):
+                x = 0.1 + 0.8 * (q == q.max(-1, keepdims=True))
+                q += step * x * (x[::-1] @ payoffs.T - q)
+            saved.append(q.copy())
+        return np.stack(saved, 2)
+
+    starts = np.random.default_rng(0).uniform(0, 5, (2, 64, 2))
+    model = MeanField(jm.learners.QLearning(0.1, jm.learners.EpsilonGreedy(0.2)))
+    found = jm.solve(model, jm.games.prisoners_dilemma(), list(map(jm.QValues, starts)), np.linspace(0, 100, 11)).q
+    close(found, path(starts, 1e-4), 1e-8)
+    changes = abs(np.array(found) - path(starts, 5e-5)).max((0, 2, 3))
+    assert np.median(changes) < 1e-4 * np.ptp(starts) and changes.max() > 1e-2

@@ -66,7 +66,7 @@ def as_numbers(name: str, value: Any) -> Any:
     return array.astype(real_dtype())
 
 
-def as_count(name: str, value: Any, least: int = 1) -> int:
+def as_count(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
     """A whole number known before tracing. Floats such as 1e5 are accepted."""
     if is_traced(value):
         raise TypeError(f"{name} sets the shape of the result, so it cannot be traced; mark it static.")
@@ -76,6 +76,8 @@ def as_count(name: str, value: Any, least: int = 1) -> int:
         raise TypeError(f"{name} is {value!r:.80}, but needs to be a whole number.") from None
     if count < least:
         raise ValueError(f"{name} is {count}, but needs to be at least {least}.")
+    if most is not None and count > most:
+        raise ValueError(f"{name} is {count:,}, but the limit here is {most:,}.")
     return count
 
 

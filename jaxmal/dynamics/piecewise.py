@@ -62,8 +62,10 @@ class PiecewiseReplicator(StateGameReplicator):
     the sample has none, it is `J[s]` itself. A run fails if it changes cell more than `max_switches` times.
     """
 
-    samples: int = eqx.field(default=2**14, static=True, converter=functools.partial(as_count, "samples"))
-    max_switches: int = eqx.field(default=256, static=True, converter=functools.partial(as_count, "max_switches"))
+    samples: int = eqx.field(default=2**14, static=True, converter=functools.partial(as_count, "samples", most=2**20))
+    max_switches: int = eqx.field(
+        default=256, static=True, converter=functools.partial(as_count, "max_switches", most=10**6)
+    )
     means: MeanGames | None = eqx.field(default=None, kw_only=True, repr=False)
     held: Any = eqx.field(default=None, kw_only=True, repr=False)
 

@@ -100,15 +100,15 @@ def as_save(team: Team, save: Callable[[Snapshot], Any] | None, dtype: np.dtype)
     return Closure.of(save, Snapshot(0.0, policy, q if any(q) else None), dtype)  # type: ignore[arg-type]
 
 
-def check_fits(problem: Problem, saves: int, more_per_save: int = 0) -> None:
+def check_fits(problem: Problem, saves: int, more_per_save: int = 0, more_per_run: int = 0) -> None:
     game, rules = problem.team.game, problem.team.rules
     kept = state = game.num_states * sum(
         count * (1 + rule.keeps_q) for count, rule in zip(game.num_actions, rules, strict=True)
     )
     if problem.save is not None:
         kept = sum(leaf.size for leaf in jax.tree.leaves(problem.save.traced.results))
-    per_run = saves * (kept + more_per_save) + 3 * state
-    way_out = "Save fewer times (ts, save_every), keep less of each with save=, or reduce each run inside sweep."
+    per_run = saves * (kept + more_per_save) + 3 * state + more_per_run
+    way_out = "Save fewer times (ts, save_every, max_switches), keep less of each with save=, or reduce each run inside sweep."
     refuse_oversized(
         (math.prod(batch_shape(problem)) * per_run + saves) * real_dtype().itemsize, way_out, is_traced(problem)
     )

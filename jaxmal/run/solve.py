@@ -1,6 +1,7 @@
 """A model's differential equation."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -81,7 +82,8 @@ def solve(
         rtol, atol, (10**9 if job.stepper is Sliding else 10**6) if max_steps is None else max_steps, dtype
     )
     problem = Problem(team, as_start(team, start), ts, as_save(team, save, dtype), limits)
-    check_fits(problem, len(ts))
+    switches = job.options[1] if job.stepper is Switching else 0
+    check_fits(problem, len(ts), more_per_run=switches * (2 + math.prod(game.num_actions) // 2))
     result = trajectory(job, problem, ts, throw)
     return result if result.switches is None else replace(result, switches=_trimmed(result.switches))
 

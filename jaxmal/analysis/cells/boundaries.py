@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from typing import Any
 
 import contourpy
@@ -57,7 +58,9 @@ def cell_boundaries(game: Game, state: int | str, *, points: int = 512) -> CellB
     In two dimensions they lie on curves, traced on a grid of `points` a side that is finer near the edges. Otherwise
     there are up to `points` of them, spread over the pairs of neighbouring cells.
     """
-    space, points = CellSpace.of(game, state, "cell_boundaries"), as_count("points", points, 2)
+    space = CellSpace.of(game, state, "cell_boundaries")
+    most = math.isqrt(space.most_points) if space.dimensions == 2 else space.most_points // 4
+    points = as_count("points", points, 2, max(most, 512))
     curves = junctions = None
     if space.dimensions == 2:
         lines, sides, meetings = _trace(space, points)

@@ -80,7 +80,7 @@ def _targets(slack: Float[np.ndarray, "points entries"], tried: set[bytes]) -> n
 def explore(space: CellSpace, samples: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each cell's mask, volume and witness point."""
     count = (
-        as_count("samples", samples)
+        as_count("samples", samples, most=space.most_points)
         if samples is not None
         else int(np.clip(2 ** (2**26 // space.cost).bit_length() // 2, 2**10, 2**18))
     )

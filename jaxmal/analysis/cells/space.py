@@ -51,6 +51,11 @@ class CellSpace(Module):
         """Roughly the operations in one evaluation."""
         return evaluation_cost(self.game) + math.prod(self.game.num_actions) * sum(self.game.num_actions)
 
+    @property
+    def most_points(self) -> int:
+        """At which their coordinates and gains take about 1 GB."""
+        return 2**27 // (self.dimensions + math.prod(self.game.num_actions) * sum(self.game.num_actions))
+
     def policy(self, point: Point) -> Policy:
         """The state's own policy does not affect its game, and is uniform."""
         states = jnp.arange(self.game.num_states)

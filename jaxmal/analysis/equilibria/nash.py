@@ -168,6 +168,8 @@ def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilib
     size = math.prod(system.shape)
     if size > MAX_UNKNOWNS:
         raise ValueError(f"game has {size:,} probabilities and values to solve for, but the limit is {MAX_UNKNOWNS:,}.")
+    if starts is not None:
+        as_count("starts", starts, most=2**25 // size)
     # Random starts seldom converge in many states, where the curves have to do the work.
     starts = starts or (
         min(20 * size**2, 2**25 // size**3 + 64) if game.num_states == 1 else 2**15 // size**2 * (size <= 32)

@@ -104,7 +104,7 @@ def search(team: Team, base: Any, interior: bool, starts: int | None, seed: int)
 
     guesser, game = Guesser(team, base, interior, seed), team.game
     choices: Any = [[choice(rule) if each else "all" for each in team.learns(k)] for k, rule in enumerate(team.rules)]
-    starts = None if starts is None else as_count("starts", starts)
+    starts = None if starts is None else as_count("starts", starts, most=MAX_PROFILES)
     greedy = all(rule.switches or not team.learns(k).any() for k, rule in enumerate(team.rules))
     if greedy and (listed := _among_profiles(guesser, choices, starts)):
         return listed
@@ -137,7 +137,7 @@ def _faces_to_search(guesser: Guesser, choices: Any, starts: int | None) -> Rows
     pairs = zip(every, team.rules, strict=True)
     corner = np.all([(mask.sum(-1) == 1).all(-1) | rule.switches for mask, rule in pairs], 0)
     extra = 64 * (starts is None or count > 1) * (np.arange(count) == count - 1)
-    repeats = np.where(corner, 1, min(starts or int(np.clip(512 // count, 4, 128)), 2**40) + extra)
+    repeats = np.where(corner, 1, (starts or int(np.clip(512 // count, 4, 128))) + extra)
     total, most = int(repeats.sum()), MAX_SEARCH_SIZE // flattened(every).shape[1] ** 2
     if starts is None and total * cost > MAX_SEARCH_COST:
         raise ValueError(
@@ -178,8 +178,6 @@ def _among_profiles(guesser: Guesser, choices: Any, starts: int | None) -> Found
     """For greedy learners whose Q-values solve a linear system in each profile. It gives None for others."""
     team, complete = guesser.team, count_faces(guesser.legal, choices) <= MAX_PROFILES
     most = max(MAX_SEARCH_COST // (_BEST_REPLY_ROUNDS * jacobian_cost(guesser.game)), 2)
-    if starts is not None and starts > MAX_PROFILES:
-        raise ValueError(f"starts is {starts:,}, but the limit is {MAX_PROFILES:,}.")
     if complete:
         masks = faces(guesser.legal, choices)
     else:
