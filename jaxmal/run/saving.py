@@ -108,7 +108,7 @@ def check_fits(problem: Problem, saves: int, more_per_save: int = 0, more_per_ru
     if problem.save is not None:
         kept = sum(leaf.size for leaf in jax.tree.leaves(problem.save.traced.results))
     per_run = saves * (kept + more_per_save) + 3 * state + more_per_run
-    way_out = "Save fewer times (ts, save_every, max_switches), keep less of each with save=, or reduce each run inside sweep."
+    way_out = "Save less often (ts, save_every, max_switches), keep less with save=, or reduce each run inside sweep."
     refuse_oversized(
         (math.prod(batch_shape(problem)) * per_run + saves) * real_dtype().itemsize, way_out, is_traced(problem)
     )
