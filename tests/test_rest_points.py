@@ -186,3 +186,19 @@ def test_work_that_would_not_finish_is_refused(states, analysis):
     rewards, transitions, policy = truth.random_arrays(0, (2, 2), states)
     with pytest.raises(ValueError, match="but the limit is"):
         analysis(StateGameReplicator(), jm.MarkovGame(rewards, transitions), policy)
+
+
+@pytest.mark.parametrize(("gain", "discount"), [(1.8, 0.9), (1.4, 0.999)])
+def test_continuation_follows_sliding_points_to_their_fold(gain, discount):
+    """In the dilemma of Banchio and Mantegazza they meet at ε = 1 − √((2 − g) / g)."""
+
+    def problem(epsilon):
+        game = jm.NormalFormGame.symmetric([[2 * gain, gain], [2 + gain, 2]])
+        return MeanField(QLearning(0.05, EpsilonGreedy(epsilon), discount=discount)), game
+
+    result = jm.continuation(problem, (0.05, 0.9))
+    (branch,) = [each for each in result.branches if each.sliding]
+    assert result.kind.tolist() == ["fold"] and set(branch.stability) == {"undetermined"}
+    close(result.parameter, [1 - np.sqrt((2 - gain) / gain)], 1e-7)
+    points = jm.rest_points(*problem(0.05))
+    np.testing.assert_allclose(np.sort(branch.q[0][[0, -1], 0]), np.sort(points.q[0][points.sliding, 0]), 1e-9)

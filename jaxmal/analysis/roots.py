@@ -12,6 +12,8 @@ from jaxmal.core.arrays import einsum
 
 Vector = Float[Array, " unknowns"]
 Equations = Callable[[Vector], Float[Array, " equations"]]
+# The damping at which a search ends.
+_GIVEN_UP = 1e3
 
 
 def tolerance(like: Any) -> float:
@@ -69,12 +71,14 @@ def approach_root(
         best = jax.tree.map(lambda new, old: jnp.where(gain > 0, new, old), following, best)
         # A step that gains next to nothing has found a minimum that is no root.
         damping = jnp.where(gain > 1e-7, jnp.maximum(damping / 10, eps**1.25), damping * 10)
+        # Close to the rounding errors, a step that gains little shows that they have been reached.
+        damping = jnp.where((gain < 0.5) & (best.error < 100 * eps), _GIVEN_UP, damping)
         normal = einsum("ei,ej->ij", best.jacobian, best.jacobian) + damping * jnp.eye(len(guess))
         step = jnp.linalg.solve(normal, einsum("ei,e->i", best.jacobian, best.residual))
         return best, best.point - step, damping, count + 1
 
     def unfinished(state: Any) -> Array:
-        return (state[0].error > 4 * eps) & (state[2] < 1e3) & (state[3] <= iterations)
+        return (state[0].error > 4 * eps) & (state[2] < _GIVEN_UP) & (state[3] <= iterations)
 
     unknown = jnp.full_like(guess, jnp.inf), jnp.zeros((len(guess),) * 2, guess.dtype)
     nothing = Approach(guess, *unknown, unknown if carry else None)

@@ -111,7 +111,7 @@ def _boards(count: int) -> np.ndarray:
 def _rows(shapes: Sequence[Shape], first: Any, size: int) -> dict[Shape, Any]:
     """For each shape of inputs that runs do not share, the row of each of `size` runs."""
     batch, runs = broadcast_batch(list(shapes)), first + jnp.arange(size, dtype=np.int32)
-    own = {shape: jnp.arange(size, dtype=np.int32).reshape(shape) for shape in shapes if (size := math.prod(shape)) > 1}
+    own = {each: jnp.arange(math.prod(each), dtype=np.int32).reshape(each) for each in shapes if math.prod(each) > 1}
     return {shape: chunks.select(rows, shape, batch, runs) for shape, rows in own.items()}
 
 

@@ -15,7 +15,8 @@ from jaxmal.analysis.precision import in_float64, widened
 from jaxmal.analysis.programs import program
 from jaxmal.analysis.rest_points.branches import BranchPoint, Tracker, advance_along
 from jaxmal.analysis.rest_points.search import search
-from jaxmal.analysis.rest_points.stability import growth_across, stacked
+from jaxmal.analysis.rest_points.sliding import advance_on_tie, symmetric_sliding_points
+from jaxmal.analysis.rest_points.stability import Spectrum, growth_across, stacked
 from jaxmal.analysis.rows import take
 from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.core.fingerprints import Traced
@@ -26,7 +27,10 @@ from jaxmal.run.trajectory import Labels
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
-    """One curve of rest points, in order. The first axis of each array runs along it."""
+    """One curve of rest points, in order. The first axis of each array runs along it.
+
+    On a `sliding` one, ε-greedy learners rest on a tie, as in `rest_points`.
+    """
 
     parameter: np.ndarray
     policy: tuple[np.ndarray, ...]
@@ -34,6 +38,7 @@ class Branch:
     eigenvalues: np.ndarray
     multipliers: np.ndarray | None
     stability: np.ndarray
+    sliding: bool
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -93,9 +98,10 @@ def continuation(
         return autonomous(dynamics, game, "continuation", discrete).prepared()
 
     family, constants = Traced.of(team_at, ends[0], lifts=lambda _: True)
-    advance = functools.partial(advance_along, family, *jax.device_put((constants, ends)))
+    advance = functools.partial(advance_along, family, *(given := jax.device_put((constants, ends))))
     teams = {share: team_at(jnp.asarray(ends[0] + share * (ends[1] - ends[0]))) for share in (0.0, 1.0, 0.4817)}
     tracker = Tracker(advance, functools.partial(_widened, teams[0.0]), as_map := teams[0.0].discrete)
+    sliding, unit = Tracker(functools.partial(advance_on_tie, family, *given), lambda pair, _: pair, False), 0.0
     for share, team in teams.items():
         found = search(team, base, interior, None, 0)
         for row in np.flatnonzero(~found.continuum):
@@ -103,7 +109,13 @@ def continuation(
             if not np.isinf(growth_across(here)).any():
                 point = np.append(_compressed(teams[0.0], anchor, here.y), share)
                 tracker.seeds.append((anchor, float(here.pace), point, np.eye(len(point))[-1], 0))
+        if (points := symmetric_sliding_points(team)) is not None:
+            unit = unit or float(abs(points.q).max(initial=0))
+            for q, weight, pair in zip(*points[1:], strict=True):
+                point = np.append(q / (unit or 1), [weight, share])
+                sliding.seeds.append((pair, unit or 1.0, point, np.eye(len(point))[-1], 0))
     tracker.explore()
+    sliding.explore()
 
     game = teams[0.0].game
 
@@ -113,15 +125,20 @@ def continuation(
         empty = tuple(np.zeros((0, game.num_states, count)) for count in game.num_actions), None
         return parameter, *as_users_see(game, jax.tree.map(lambda *leaves: np.stack(leaves), *rows) if rows else empty)
 
-    def branch(points: list[BranchPoint]) -> Branch:
+    def branch(points: list[BranchPoint], slides: bool) -> Branch:
+        if slides:
+            unknown = Spectrum(*np.full((3, sum(game.num_actions)), np.nan))
+            points = [point._replace(spectrum=unknown) for point in points]
         stability = np.array([point.spectrum.stability for point in points])
         multipliers = stacked([point.spectrum.multipliers for point in points], 1.0) if as_map else None
-        return Branch(*gathered(points), stacked([point.spectrum.values for point in points]), multipliers, stability)
+        return Branch(
+            *gathered(points), stacked([point.spectrum.values for point in points]), multipliers, stability, slides
+        )
 
-    special = sorted(tracker.special, key=lambda entry: entry[1].curve.point[-1])
+    special = sorted(tracker.special + sliding.special, key=lambda entry: entry[1].curve.point[-1])
     kinds = np.array([kind for kind, _ in special], str)
     return Continuation(
-        [branch(points) for points in tracker.branches],
+        [branch(points, each is sliding) for each in (tracker, sliding) for points in each.branches],
         kinds,
         *gathered([point for _, point in special])[:2],
         as_map,

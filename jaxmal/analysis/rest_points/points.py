@@ -128,8 +128,8 @@ def rest_points(
     spectra = [spectrum(point, team.discrete) for point in points]
     policy, q, extra = found.linearisation.policy, found.linearisation.q, 0
     if (sliding := symmetric_sliding_points(team)) is not None:
-        extra = len(sliding[0][0])
-        policy, q = joined((policy, q), sliding)
+        extra, players = len(sliding.share), game.num_players
+        policy, q = joined((policy, q), ((sliding.policy,) * players, (sliding.q,) * players))
         spectra += [Spectrum(*np.full((3, sum(game.num_actions)), np.nan))] * extra
     nash = is_negligible(game, policy, regret_of_rows(game, policy), 1e-7)
     return RestPoints(

@@ -176,12 +176,16 @@ def _between(guesser: Guesser, policy: Any) -> Rows:
 
 def _among_profiles(guesser: Guesser, choices: Any, starts: int | None) -> Found | None:
     """For greedy learners whose Q-values solve a linear system in each profile. It gives None for others."""
-    team, complete = guesser.team, count_faces(guesser.legal, choices) <= MAX_PROFILES
-    most = max(MAX_SEARCH_COST // (_BEST_REPLY_ROUNDS * jacobian_cost(guesser.game)), 2)
+    team, cost = guesser.team, jacobian_cost(guesser.game)
+    # A profile takes one step, where a start takes many.
+    most = max(_BEST_REPLY_ROUNDS * MAX_SEARCH_COST // cost, 2)
+    complete = count_faces(guesser.legal, choices) <= min(most, MAX_PROFILES)
     if complete:
         masks = faces(guesser.legal, choices)
     else:
-        masks = guesser.faces_of(_random_corners(guesser, starts or min(most, 4096)))
+        masks = guesser.faces_of(
+            _random_corners(guesser, starts or int(np.clip(most // _BEST_REPLY_ROUNDS**2, 2, 4096)))
+        )
     found = []
     for _ in range(1 if complete else _BEST_REPLY_ROUNDS):
         guesses, consistent, linear = guesser.of_profiles(masks)

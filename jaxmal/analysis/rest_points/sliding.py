@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.programs import in_batches, program
-from jaxmal.analysis.roots import approach_root, tolerance
-from jaxmal.analysis.rows import distinct
+from jaxmal.analysis.programs import for_rows, program
+from jaxmal.analysis.rest_points.stability import Linearisation
+from jaxmal.analysis.roots import Vector, approach_root, step_along
+from jaxmal.analysis.rows import distinct, take
+from jaxmal.core.fingerprints import Traced
 from jaxmal.games.replies import reward_scales
 from jaxmal.run.team import Team
 
@@ -28,50 +30,78 @@ def _is_symmetric(team: Team) -> bool:
     return all(np.array_equal(table, tables[0]) for table in tables)
 
 
-@program
-def _solve(team: Team, pairs: Array, shares: Array) -> Any:
-    team = team.at(0.0)
-    rule, players, count = team.rules[0], team.game.num_players, team.game.num_actions[0]
-    scale = reward_scales(team.game)[0]
+def _on_tie(team: Team, pair: Array, unit: Array, unknowns: Vector) -> tuple[Vector, Array, Array]:
+    """The unknowns are the Q-values in `unit`s, and the share of time for which the pair's first action is greedy.
+
+    It gives the equations of rest, whether that pair leads with a share between 0 and 1, and the mean policy.
+    """
+    team, (q, share) = team.at(0.0), (unknowns[:-1], unknowns[-1])
+    rule, players, weights = team.rules[0], team.game.num_players, jnp.array([share, 1 - share])
 
     def memories(q: Array) -> Any:
         return (jax.vmap(rule.init)(q[None]),) * players
 
-    def one(pair: Array, share: Array) -> Any:
-        policies = jax.vmap(lambda action: team.policy(memories(jax.nn.one_hot(action, count)))[0])(pair)
+    def rates(q: Array) -> Array:
+        return jax.vmap(lambda x: rule.q_values(team.motion(memories(q * unit), 0.0, (x,) * players)[0])[0])(policies)
 
-        def rates(q: Array) -> Array:
-            return (
-                jax.vmap(lambda x: rule.q_values(team.motion(memories(q * scale), 0.0, (x,) * players)[0])[0])(policies)
-                / scale
-            )
-
-        def equations(unknowns: Array) -> Array:
-            q, weights = unknowns[:-1], jnp.array([unknowns[-1], 1 - unknowns[-1]])
-            return jnp.append(weights @ rates(q) / pace, q[pair[0]] - q[pair[1]])
-
-        pace = abs(rates(jnp.ones(count)) - rates(jnp.zeros(count))).max()
-        q = approach_root(lambda q: equations(jnp.append(q, share))[:-1], jnp.zeros(count)).point
-        root = approach_root(equations, jnp.append(q, share))
-        q, share = root.point[:-1], root.point[-1]
-        valid = (root.error < tolerance(q)) & (share > 1e-9) & (share < 1 - 1e-9) & (q[pair[0]] > q.max() - 1e-9)
-        return valid, share * policies[0] + (1 - share) * policies[1], scale * q[None]
-
-    return jax.vmap(one)(pairs, shares)
+    policies = jax.vmap(lambda action: team.policy(memories(jax.nn.one_hot(action, len(q))))[0])(pair)
+    pace = abs(rates(jnp.ones_like(q)) - rates(jnp.zeros_like(q))).max()
+    valid = (share > 1e-9) & (share < 1 - 1e-9) & (q[pair[0]] > q.max() - 1e-9)
+    return jnp.append(weights @ rates(q) / pace, q[pair[0]] - q[pair[1]]), valid, jnp.tensordot(weights, policies, 1)
 
 
-def symmetric_sliding_points(team: Team) -> Any:
-    """Each player's mean policies and Q-values, with a state axis; or None if the model is not of that kind."""
-    rule, players = team.rules[0], team.game.num_players
-    pairs = np.array(list(itertools.combinations(range(team.game.num_actions[0]), 2)))
+def _solve(team: Team, pair: Array, share: Array) -> Any:
+    unit = reward_scales(team.game)[0]
+
+    def equations(unknowns: Vector) -> Vector:
+        return _on_tie(team, pair, unit, unknowns)[0]
+
+    q = approach_root(lambda q: equations(jnp.append(q, share))[:-1], jnp.zeros(team.game.num_actions[0])).point
+    root = approach_root(equations, jnp.append(q, share))
+    _, valid, policy = _on_tie(team, pair, unit, root.point)
+    return valid & root.is_root(), policy, unit * root.point[None, :-1], root.point[-1]
+
+
+class SlidingPoints(NamedTuple):
+    """The same for all players. The policy is the mean over time, and has a state axis, as the Q-values do."""
+
+    policy: np.ndarray
+    q: np.ndarray
+    share: np.ndarray
+    pair: np.ndarray
+
+
+def symmetric_sliding_points(team: Team) -> SlidingPoints | None:
+    """None if the model is not of that kind."""
+    rule, pairs = team.rules[0], np.array(list(itertools.combinations(range(team.game.num_actions[0]), 2)))
     if not (rule.switches and rule.keeps_q and len(pairs) and _is_symmetric(team)):
         return None
-    valid, policy, q = in_batches(
-        functools.partial(_solve, team),
-        len(_GUESSES),
-        np.repeat(pairs, len(_GUESSES), 0),
-        np.tile(_GUESSES, len(pairs)),
-    )
-    rows = np.flatnonzero(valid)
-    rows = rows[distinct(policy[rows, 0], 1e-6)[0]]
-    return (policy[rows],) * players, (q[rows],) * players
+    pairs, shares = np.repeat(pairs, len(_GUESSES), 0), np.tile(_GUESSES, len(pairs))
+    valid, policy, q, shares = for_rows(_solve, (team,), pairs, shares)
+    found = take(SlidingPoints(policy, q, shares, pairs), valid)
+    return take(found, distinct(found.policy[:, 0], 1e-6)[0])
+
+
+@functools.partial(program, static_argnums=0)
+def advance_on_tie(
+    family: Traced,
+    constants: Any,
+    bounds: Array,
+    pair: Array,
+    unit: Array,
+    point: Array,
+    direction: Array,
+    length: Array,
+) -> Any:
+    """As `advance_along`, for the unknowns of `_on_tie`."""
+
+    def at(point: Array) -> tuple[Vector, Array, Array]:
+        return _on_tie(family(constants, bounds[0] + point[-1] * (bounds[1] - bounds[0])), pair, unit, point[:-1])
+
+    step = step_along(lambda point: at(point)[0], point, direction, length)
+    (_, valid, policy), y, players = at(step.point), step.point[:-1], family.results.game.num_players
+    used, ones, identity = jnp.zeros(len(y), bool).at[pair].set(True), jnp.ones_like(y), jnp.eye(len(y))
+    # A sliding point has no Jacobian. The sign of this determinant stands in for it, since that changes at a fold.
+    jacobian = jnp.sign(jnp.linalg.det(jax.jacfwd(lambda point: at(point)[0])(step.point)[:, :-1])) * identity
+    shown = (policy,) * players, (unit * y[None, :-1],) * players
+    return step, valid, Linearisation(*shown, y, ones, 0 * y, jacobian, identity, used, used, -ones, ones, 1.0, True)
