@@ -74,14 +74,15 @@ def in_program(program: Program, shapes: Sequence[Shape], leaves: Sequence[Any],
     return [jax.lax.collapse(each, 0, 2)[:total].reshape(batch + each.shape[2:]) for each in results]
 
 
-def _compiled(program: Program, batched: tuple[bool, ...], size: int, device: Any) -> Any:
-    if (key := ("XLA", batched, size, device)) not in program.cache:
+def _compiled(program: Program, batched: tuple[bool, ...], size: int, device: Any, alone: bool) -> Any:
+    if (key := ("XLA", batched, size, device, alone)) not in program.cache:
         sharding, pairs = jax.sharding.make_single_device_sharding(device), zip(program.inputs, batched, strict=True)
         with jax.enable_x64(program.has_float64):
             types = [jax.ShapeDtypeStruct((size,) * own + a.shape, a.dtype, sharding=sharding) for a, own in pairs]
             lowered = jax.jit(_mapped(program, batched, size)).lower(*types)
-            # Each core has a worker already, so splitting a kernel among them only costs time.
-            program.cache[key] = lowered.compile({"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
+            # Where each core has a worker already, splitting a kernel among them only costs time.
+            options = {} if alone else {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+            program.cache[key] = lowered.compile(options)
     return program.cache[key]
 
 
@@ -97,7 +98,7 @@ def on_host(program: Program, shapes: Sequence[Shape], arrays: Sequence[np.ndarr
     size = _chunk_size(program, batched, total, count)
 
     def worker(device: Any) -> Callable[[int], Any]:
-        compiled = _compiled(program, batched, size, device)
+        compiled = _compiled(program, batched, size, device, count == 1)
 
         def chunk(first: int) -> Any:
             indices = np.minimum(np.arange(first, first + size), total - 1)

@@ -173,8 +173,9 @@ class Team:
         )
         return tuple(self._unless_frozen(k, rule.motion(memory, play, k, time)) for k, (rule, memory) in pairs)
 
+    @jax.jit
     def factors(self, memories: Memories, policy: Policy) -> tuple[Memories, Memories]:
-        """As a model's, at time 0."""
+        """As a model's, at time 0. It is under `jit`, so that all who ask share one trace."""
         play, pairs = Play(self.game, policy), enumerate(zip(self.rules, memories, strict=True))
         frequencies, changes = zip(*(rule.factors(memory, play, k, 0.0) for k, (rule, memory) in pairs), strict=True)
         return frequencies, tuple(self._unless_frozen(*pair) for pair in enumerate(changes))

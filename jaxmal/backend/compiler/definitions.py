@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxmal.backend.compiler.instructions import UnsupportedError
 from jaxmal.core.tables import row, with_row
 
-_LONGEST_SORT, _LARGEST_MATRIX = 512, 256
+_LONGEST_SORT, _LARGEST_MATRIX = 512, 512
 
 
 def _sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
