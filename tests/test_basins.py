@@ -1,3 +1,5 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from truth import KEY, close, coordinates, paper_game, policy_of
@@ -98,3 +100,20 @@ def test_an_attracting_continuum_is_one_attractor():
     (points,) = jm.basin_boundary(Replicator(), game, starts, points=4).policy
     sides = points[:, None] + 1e-6 * np.array([[1, 0, -1], [-1, 0, 1]])
     close(jm.solve(Replicator(), game, (sides,), [0, 1e5]).policy[0][..., -1, 2], [[0, 1]] * 4, 1e-3)
+
+
+def test_a_memory_that_grows_for_ever_can_still_settle():
+    class Scores(jm.learners.Learner):
+        def init(self, start):
+            return jnp.log(start)
+
+        def policy(self, memory, legal):
+            return jax.nn.softmax(memory)
+
+        def update(self, memory, transition):
+            return 0.1 * transition.payoffs
+
+    starts = jm.random_policy(GAME, KEY, 40)
+    mine, ours = (jm.basins(model, GAME, starts) for model in (MeanField(Scores()), Replicator()))
+    assert mine.share.sum() == 1
+    np.testing.assert_array_equal(mine.label, ours.label)

@@ -81,7 +81,7 @@ def _compiled(program: Program, batched: tuple[bool, ...], size: int, device: An
             types = [jax.ShapeDtypeStruct((size,) * own + a.shape, a.dtype, sharding=sharding) for a, own in pairs]
             lowered = jax.jit(_mapped(program, batched, size)).lower(*types)
             # Where each core has a worker already, splitting a kernel among them only costs time.
-            options = {} if alone else {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+            options: dict[str, Any] = {} if alone else {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
             program.cache[key] = lowered.compile(options)
     return program.cache[key]
 

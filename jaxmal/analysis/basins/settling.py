@@ -124,15 +124,14 @@ class Settler:
 
     def _judge(self, ends: Ends, rows: np.ndarray, state: State, still: np.ndarray) -> None:
         """Note those of the runs that are not just slow, but at an attractor or bound for one."""
-        memories = state.memory
+        memories, positions = state.memory, ends.position[rows]
+        resting = still & (for_rows(_unrest, (self.team,), memories) < NEGLIGIBLE * self.pace)
         if self.keeps_q:
             roots, observed, bound = for_rows(_destination, (self.team, self.pace), memories)
             # A path that slides on a tie has no root.
-            resting = bound | (still & self._is_tied(overlay(state.q, state.policy)))
+            resting |= bound | (still & self._is_tied(overlay(state.q, state.policy)))
             memories = jax.tree.map(lambda root, now: np.where(bound, root.T, now.T).T, roots, memories)
-            positions = np.where(bound[:, None], self.position(observed), ends.position[rows])
-        else:
-            resting, positions = for_rows(_unrest, (self.team,), memories) < NEGLIGIBLE * self.pace, ends.position[rows]
+            positions = np.where(bound[:, None], self.position(observed), positions)
         rows, memories, positions = take((rows, memories, positions), resting)
         first, cluster = distinct(positions, 1e-9)
         pairs = zip(*policy_jacobians(self.team, take(memories, first), len(self.basis)), strict=True)
@@ -158,11 +157,16 @@ class Settler:
 
 
 def _unrest(team: Team, memories: Memories) -> Array:
-    """The greatest change on an update. A probability counts by its own size, unless it is growing."""
+    """The greatest change on an update: of a probability, of a Q-value, or upwards of a probability's logarithm.
+
+    Other memory, such as a count, may grow for ever.
+    """
     chart = Chart(team, memories)
     change = chart.change(chart.origin)
-    shares = chart.by_part(lambda _, part: part.policy, lambda *_: 1.0, lambda *_: 1.0)
-    return (chart.on_face * jnp.maximum(change, -shares * change) / chart.units).max()
+    seen = jax.jvp(lambda y: chart.team.observed(chart.memories(y)), (chart.origin,), (change,))[1]
+    units = (scale if rule.keeps_q else 1 for rule, scale in zip(team.rules, reward_scales(team.game), strict=False))
+    growth = jnp.where(chart.on_face & chart.in_logs, change, 0).max()
+    return jnp.array([growth, *(abs(each).max() / unit for each, unit in zip(seen, units, strict=True))]).max()
 
 
 def _destination(team: Team, pace: Array, memories: Memories) -> tuple[Memories, Any, Array]:
