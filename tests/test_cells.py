@@ -93,10 +93,11 @@ def test_derivatives_pass_through_a_closed_class():
     close(jax.jit(jax.jacfwd(slopes))(point), truth.finite_differences(slopes, point), 1e-9)
 
 
-def test_nearest_boundary_reaches_a_cell_that_its_samples_miss():
-    rng = np.random.default_rng(183)
-    rewards, transitions = rng.random((2, 5, 2, 2)), rng.dirichlet(np.ones(5), (5, 2, 2))
-    policy = tuple(rng.dirichlet([1, 1], (2, 5)))
+@pytest.mark.parametrize(("states", "seed"), [(5, 183), (60, 0)])
+def test_nearest_boundary_reaches_a_cell_that_its_samples_miss(states, seed):
+    rng = np.random.default_rng(seed)
+    rewards, transitions = rng.random((2, states, 2, 2)), rng.dirichlet(np.ones(states), (states, 2, 2))
+    policy = tuple(rng.dirichlet([1, 1], (2, states)))
     found = jm.nearest_boundary(jm.MarkovGame(rewards, transitions), 0, policy)
     tables = truth.state_games(rewards, transitions, found.policy)[:, 0]
     assert min(abs(np.diff(table, axis=k)).min() for k, table in enumerate(tables)) < 1e-12

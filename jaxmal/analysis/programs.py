@@ -16,11 +16,9 @@ from jaxmal.analysis.rows import joined
 from jaxmal.backend import Job, Mode, run_batch
 from jaxmal.backend.machine import cores
 from jaxmal.backend.native import vector_width
-from jaxmal.core.axes import Whole, flatten, own_axes, record
-from jaxmal.core.checks import in_sweep, is_traced
+from jaxmal.core.axes import Whole, own_axes, record
 from jaxmal.core.placement import by_size
 from jaxmal.games.base import Game
-from jaxmal.run.shielding import hidden
 
 
 @functools.cache
@@ -47,30 +45,6 @@ def program(function: Callable[..., Any], static_argnums: Any = ()) -> Callable[
     def call(*arguments: Any) -> Any:
         with by_size(arguments):
             return jitted()(*arguments)
-
-    return call
-
-
-def sweepable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function without a derivative whose open-ended loops can run in a `sweep`, even within a user's own loop."""
-
-    def call(*arguments: Any) -> Any:
-        if not in_sweep():
-            return function(*arguments)
-        leaves, structure = flatten(arguments)
-        return hidden(lambda *leaves: function(*structure.unflatten(leaves)))(*leaves)
-
-    return call
-
-
-def search_program(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A `program` that may also run under a user's `jit`. It has no derivative, so `grad` does not compile it again."""
-    inner, outermost = sweepable(jax.jit(function)), program(function)
-
-    def call(*arguments: Any) -> Any:
-        arguments = jax.lax.stop_gradient(arguments) if is_traced(arguments) else arguments
-        # Under jit even a constant is traced.
-        return (inner if is_traced(jax.device_put(np.True_)) else outermost)(*arguments)
 
     return call
 

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxmal.backend import Job, Mode, run_batch
-from jaxmal.core.axes import Ranked, flatten
-from jaxmal.core.checks import is_traced
+from jaxmal.backend import Job
 
 
 class RunError(RuntimeError):
@@ -78,18 +76,3 @@ class Run(Job):
             f"{which} failed because {_REASONS[Status(status[index])]}. "
             "With throw=False a failed run has NaN values and ok=False instead."
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Checked(Run):
-    def __call__(self, outcome: tuple[Any, Array], mode: Mode) -> tuple[Any, Array]:
-        return [each.value for each in outcome[0]], outcome[1]
-
-
-def checked(results: Any, status: Int[Array, "*batch"], *, throw: bool = True) -> Any:
-    """Results that were computed elsewhere, treated as a run's: a failure raises, or else makes them NaN."""
-    if not is_traced(status) and not np.any(np.asarray(status)):
-        return results
-    leaves, structure = flatten(results)
-    ranked = [Ranked(leaf, leaf.ndim - status.ndim) for leaf in leaves]
-    return structure.unflatten(run_batch(_Checked(), (ranked, status), throw=throw)[0])

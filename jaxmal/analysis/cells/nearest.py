@@ -1,5 +1,7 @@
 """The nearest policy at which a state's cell changes."""
 
+import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,20 +10,20 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxmal.analysis.cells.space import CellSpace
-from jaxmal.analysis.programs import search_program
-from jaxmal.analysis.roots import Vector, approach_root, implicit, tolerance, value_and_jacobian
-from jaxmal.core.axes import Ranked, over_batch
+from jaxmal.analysis.roots import Vector, approach_root, implicit
+from jaxmal.backend import Mode, run_batch
+from jaxmal.core.axes import Ranked
 from jaxmal.core.checks import satisfied
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.policies import as_policy, policy_requirements
 from jaxmal.games.replies import tie_tolerance
-from jaxmal.run.failures import Status, checked, first_failure
+from jaxmal.run.failures import Run, Status, first_failure
 
 # The search starts from the nearest point of another cell in each of several samples, and along the steepest gains.
 _SAMPLES, _SAMPLE_SIZE, _STEEPEST = 6, 512, 6
-_DESCENT_STEPS = 800
-# How far across the boundary the descent aims, relative to the range of a gain.
-_OVERSHOOT = 1e-4
+_MOST_STEPS = 400
+# A step this short ends a descent, and a gain this small, relative to its range, is on the boundary.
+_SHORTEST, _ON_BOUNDARY = 1e-12, 1e-10
 
 
 class NearestBoundary(NamedTuple):
@@ -33,17 +35,26 @@ class NearestBoundary(NamedTuple):
 
 def nearest_boundary(game: Game, state: int | str, policy: Any) -> NearestBoundary:
     """The nearest policy at which the state's pure equilibria change. It works under `jit`, `vmap` and `grad`."""
-    policy = as_policy(game, policy)
-    space = CellSpace.of(game, state)
-    return checked(*_delivered(space, policy, _searches(space, policy)))
+    return run_batch(_Nearest(), (CellSpace.of(game, state), as_policy(game, policy)), throw=True)[0]
 
 
-class _Solution(NamedTuple):
-    unknowns: Ranked
-    weights: Ranked
-    entry: Array
-    found: Array
-    plausible: Array  # Whether no point was seen in a nearer cell.
+@dataclasses.dataclass(frozen=True)
+class _Nearest(Run):
+    def __call__(self, inputs: tuple[CellSpace, Ranked], mode: Mode) -> tuple[NearestBoundary, Array]:
+        space, policy = inputs[0], inputs[1].value
+        origin, unravel = ravel_pytree(policy)
+        root, entry, weights, found, plausible = _search(*jax.lax.stop_gradient((space, policy)))
+        if mode != Mode.PLAIN:
+            root = implicit(_Move(space, policy, entry, weights).conditions, root, unique=False)
+        x = root[: len(origin)]
+        checks = (each for k, x in enumerate(policy) for each in policy_requirements(space.game, "policy", k, x))
+        status = first_failure(
+            (satisfied(space.game.requirements()), Status.BAD_GAME),
+            (satisfied(checks), Status.BAD_START),
+            (plausible, Status.NO_BOUNDARY),
+        )
+        distance = jnp.where(found, jnp.linalg.norm(jnp.where(found, x - origin, 1)), jnp.inf)
+        return NearestBoundary(unravel(jnp.where(found, x, jnp.nan)), distance), status
 
 
 def _onto_simplex(values: Float[Array, "states actions"], legal: Array) -> Array:
@@ -51,6 +62,16 @@ def _onto_simplex(values: Float[Array, "states actions"], legal: Array) -> Array
     levels = ((above * values[:, None]).sum(-1) - 1) / jnp.maximum(above.sum(-1), 1)
     excess = values - jnp.where(legal, levels, -jnp.inf).max(-1, keepdims=True)
     return jnp.where(legal & (excess > 0), excess, 0)
+
+
+class _Descent(NamedTuple):
+    x: Vector
+    gaps: Float[Array, " deviations"]
+    slopes: Float[Array, "deviations unknowns"]
+    target: Vector  # The next x.
+    multipliers: Float[Array, " deviations"]
+    pull: Float[Array, ""]
+    steps: Array | int
 
 
 class _Move(NamedTuple):
@@ -76,68 +97,74 @@ class _Move(NamedTuple):
         target = self.projected(ravel_pytree(self.policy)[0] + pullback(multipliers)[0])
         return jnp.concatenate([x - target, jnp.where((self.weights == 0) | (multipliers < gaps), multipliers, gaps)])
 
-    def descended(self, x: Vector, steps: Array) -> tuple[Vector, Array]:
-        """Unknowns from descent on an augmented Lagrangian, and whether they lie across the boundary."""
+    def descend(self, x: Vector) -> tuple[Vector, Array, Array]:
+        """Unknowns, whether they lie across the boundary or on it, and whether they are its nearest point nearby.
 
-        def step(count: Array, state: Any) -> Any:
-            x, multipliers, _ = state
-            penalty = 100 * 100 ** (count / _DESCENT_STEPS)
-            gaps, pullback = jax.vjp(self.gaps, x)
-            forces = jnp.where(self.weights == 0, 0, jnp.maximum(multipliers + penalty * (_OVERSHOOT - gaps), 0))
-            pull = pullback(forces)[0]
-            aim = x - ravel_pytree(self.policy)[0] - pull
-            # Only the part of the pull that the faces let through can overshoot.
-            slope = jnp.linalg.norm(self.projected(x + 1e-3 * pull / (forces.sum() + 1e-9)) - x) / 1e-3
-            stiffness = 2 + forces.sum() / 2 + 2 * penalty * jnp.maximum(slope, 0.05) ** 2
-            return self.projected(x - aim / stiffness), 0.8 * multipliers + 0.2 * forces, (gaps >= 0).all()
-
-        x, multipliers, crossed = jax.lax.fori_loop(0, steps, step, (x, 0 * self.weights, False))
-        return jnp.concatenate([x, multipliers]), crossed
-
-    def solve(self, guess: Vector) -> tuple[Vector, Any, Any]:
-        """Unknowns, whether they meet the conditions, and whether they at least lie across the boundary.
-
-        Newton's method can stall far from a curved boundary. It then tries again after a descent.
+        Each step finds the least move under the linearised gains. A pull towards the last point stands in for their
+        curvature, whose matrix would cost a derivative for each probability.
         """
+        origin = ravel_pytree(self.policy)[0]
 
-        def attempt(state: Any) -> Any:
-            point, _, crossed, count = state
-            approach = approach_root(self.conditions, point, 40)
-            solved = approach.error < 10 * tolerance(point)
-            retry = ~solved & (count == 0)
-            descended, across = self.descended(point[: -len(self.weights)], retry * _DESCENT_STEPS)
-            return jnp.where(solved, approach.polished(), descended), solved, crossed | across, count + 1
+        def step(last: _Descent) -> _Descent:
+            gaps, pullback = jax.vjp(self.gaps, last.target)
+            x, slopes = last.target, jax.vmap(pullback)(jnp.eye(len(gaps)))[0]
+            curvature = jnp.linalg.norm(last.multipliers @ (slopes - last.slopes)) / jnp.linalg.norm(x - last.x)
+            pull = jnp.fmax(last.pull / 2, jnp.where(last.steps > 0, curvature, 0))
+            scales = (slopes**2).sum(-1) / (1 + pull) + 1e-12
 
-        def unfinished(state: Any) -> Array:
-            return (state[3] == 0) | ((state[3] == 1) & ~state[1] & state[2])
+            def target(multipliers: Array) -> Vector:
+                return self.projected((origin + pull * x + multipliers @ slopes) / (1 + pull))
 
-        return jax.lax.while_loop(unfinished, attempt, (guess, False, False, 0))[:3]
+            def complementarity(multipliers: Array) -> Array:
+                # The last term gives a root even where the faces put the boundary out of reach.
+                slack = (gaps + slopes @ (target(multipliers) - x)) / scales + 1e-2 * (multipliers - last.multipliers)
+                return jnp.where((self.weights == 0) | (multipliers < slack), multipliers, slack)
+
+            multipliers = approach_root(complementarity, last.multipliers, 20, damping=1e-6).point
+            return _Descent(x, gaps, slopes, target(multipliers), multipliers, pull, last.steps + 1)
+
+        def least(at: _Descent) -> Array:
+            return jnp.where(self.weights == 0, jnp.inf, at.gaps).min()
+
+        def unfinished(at: _Descent) -> Array:
+            moving = (abs(at.target - at.x).max() > _SHORTEST) | ((least(at) > _ON_BOUNDARY) & self.weights.any())
+            return (at.steps == 0) | (moving & (at.steps < _MOST_STEPS))
+
+        none = jnp.zeros_like(self.weights)
+        end = jax.lax.while_loop(unfinished, step, _Descent(x, none, jnp.outer(none, x), x, none, jnp.ones(()), 0))
+        crossed = self.weights.any() & (least(end) > -_ON_BOUNDARY)
+        solved = crossed & (least(end) < _ON_BOUNDARY) & (abs(end.target - end.x).max() < _SHORTEST**0.5)
+        return jnp.concatenate([end.target, end.multipliers]), crossed, solved
 
 
-def _search(space: CellSpace, policy: Policy) -> _Solution:
+def _search(space: CellSpace, policy: Policy) -> tuple[Array, ...]:
+    """The best move's unknowns, entry and weights, whether there is one, and whether no nearer cell was seen."""
     origin, unravel = ravel_pytree(policy)
     tie = tie_tolerance(space.game)
-    gains, slopes = value_and_jacobian(lambda x: space.gains(unravel(x)), origin)
-    slopes = jnp.linalg.norm(slopes, axis=-1)
+    gains, pullback = jax.vjp(lambda x: space.gains(unravel(x)).ravel(), origin)
+    slopes = jax.lax.map(
+        lambda index: jnp.linalg.norm(pullback(jax.nn.one_hot(index, len(gains)))[0]), jnp.arange(len(gains))
+    )
+    gains, slopes = (each.reshape(math.prod(space.game.num_actions), -1) for each in (gains, slopes))
     inside, count = gains.min(-1) >= -tie, gains.shape[1]
-    own = ravel_pytree(space.with_own(jax.tree.map(jnp.zeros_like, policy), [1.0] * len(policy)))[0] > 0
 
-    def nearest_of(points: Array) -> Any:
-        """The nearest of a sample that lies in another cell, and the range of the sample's gains."""
-        policies = jax.vmap(space.policy)(points)
-        sampled = jax.vmap(space.gains)(policies)
-        samples = jnp.where(own, origin, jax.vmap(lambda each: ravel_pytree(each)[0])(policies))
+    def nearest_of(samples: Array, sampled: Array) -> Any:
+        """The nearest of a sample that lies in another cell."""
         flipped = (sampled.min(-1) >= -tie) != inside
         distances = jnp.where(flipped.any(-1), ((samples - origin) ** 2).sum(-1), jnp.inf)
         # A sample that stays in one cell offers its nearest miss. An entry that is always tied is none.
         margins = jnp.where(abs(sampled.min(-1)) > tie, abs(sampled.min(-1)), jnp.inf)
         row = jnp.where(flipped.any(), distances.argmin(), margins.min(-1).argmin())
         entry = jnp.where(flipped.any(), flipped[row].argmax(), margins[row].argmin())
-        return (samples[row], sampled[row, entry], entry), distances[row], sampled.min(0), sampled.max(0)
+        return (samples[row], sampled[row, entry], entry, sampled[row, entry].argmin()), distances[row]
 
-    points = space.sample(_SAMPLES * _SAMPLE_SIZE).reshape(_SAMPLES, _SAMPLE_SIZE, space.dimensions)
-    sampled, distances, lowest, highest = jax.lax.map(nearest_of, points)
-    spreads = highest.max(0) - lowest.min(0)
+    # Neither depends on the policy, so a batch of policies shares them.
+    policies, sampled = jax.lax.map(
+        lambda point: ((each := space.policy(point)), space.gains(each)), space.sample(_SAMPLES * _SAMPLE_SIZE)
+    )
+    samples = jax.vmap(lambda each: ravel_pytree(space.with_own(each, policy))[0])(policies)
+    nearest, distances = jax.vmap(nearest_of)(*(x.reshape(_SAMPLES, -1, *x.shape[1:]) for x in (samples, sampled)))
+    spreads = jnp.ptp(sampled, 0)
 
     # An equilibrium is lost when one gain falls below 0, and another entry becomes one when all of its reach 0.
     reach = jnp.where(slopes > 100 * tie, gains / slopes, jnp.where(gains < -tie, -jnp.inf, jnp.inf))
@@ -151,42 +178,19 @@ def _search(space: CellSpace, policy: Policy) -> _Solution:
         # Gains are scaled to the range of the sample. One that is always tied constrains nothing.
         spread = spreads[entry]
         weights = jnp.where((spread > 4 * tie) | (gains < -tie), signs / jnp.maximum(spread, 4 * tie), 0)
-        margins = jnp.where(weights == 0, jnp.inf, abs(weights * gains))
-        guess = jnp.concatenate([x, jnp.linalg.norm(x - origin) * (margins == margins.min())])
-        root, solved, crossed = _Move(space, policy, entry, weights).solve(guess)
-        length = jnp.where((solved | crossed) & weights.any(), ((root[: len(x)] - origin) ** 2).sum(), jnp.inf)
+        root, crossed, solved = _Move(space, policy, entry, weights).descend(x)
+        length = jnp.where(crossed, ((root[: len(x)] - origin) ** 2).sum(), jnp.inf)
         return jnp.where(solved, length, jnp.inf), length, root, entry, weights
 
-    starts = zip((*sampled, sampled[1].argmin(-1)), steepest, strict=True)
-    lengths, bounds, roots, entries, weights = jax.lax.map(one, tuple(map(jnp.concatenate, starts)))
+    starts = tuple(map(jnp.concatenate, zip(nearest, steepest, strict=True)))
+    lengths, bounds, roots, entries, weights = jax.lax.map(one, starts)
     best = lengths.argmin()
     found = jnp.isfinite(lengths[best])
-    plausible = lengths[best] <= jnp.minimum(distances.min(), bounds.min()) + tolerance(origin)
-    root = jnp.where(found, roots[best], jnp.pad(origin, (0, count)))
-    return _Solution(Ranked(root, 1), Ranked(found * weights[best], 1), entries[best], found, plausible)
-
-
-@search_program
-def _searches(space: CellSpace, policy: Ranked) -> _Solution:
-    return over_batch(lambda space, policy: _search(space, policy.value), space, policy)
-
-
-@jax.jit
-def _delivered(space: CellSpace, policy: Ranked, solution: _Solution) -> tuple[NearestBoundary, Array]:
-    def one(space: CellSpace, ranked: Ranked, solution: _Solution) -> tuple[NearestBoundary, Array]:
-        policy, (root, weights, entry, found, plausible) = ranked.value, solution
-        origin, unravel = ravel_pytree(policy)
-        conditions = _Move(space, policy, entry, weights.value).conditions
-        x = implicit(conditions, root.value, unique=False)[: len(origin)]
-        checks = [
-            check for k, array in enumerate(policy) for check in policy_requirements(space.game, "policy", k, array)
-        ]
-        status = first_failure(
-            (satisfied(space.game.requirements()), Status.BAD_GAME),
-            (satisfied(checks), Status.BAD_START),
-            (plausible, Status.NO_BOUNDARY),
-        )
-        distance = jnp.where(found, jnp.linalg.norm(jnp.where(found, x - origin, 1)), jnp.inf)
-        return NearestBoundary(unravel(jnp.where(found, jnp.where(x < 0, 0, x), jnp.nan)), distance), status
-
-    return over_batch(one, space, policy, solution)
+    plausible = lengths[best] <= jnp.minimum(distances.min(), bounds.min()) + _ON_BOUNDARY
+    return (
+        jnp.where(found, roots[best], jnp.pad(origin, (0, count))),
+        entries[best],
+        found * weights[best],
+        found,
+        plausible,
+    )
