@@ -223,6 +223,7 @@ def test_linear_solves_and_their_gradients():
         names = "left_side", "lower", "transpose_a", "unit_diagonal"
         options = [dict(zip(names, flags, strict=True)) for flags in itertools.product([False, True], repeat=4)]
         solved = [lax.linalg.triangular_solve(a, b if each["left_side"] else b.T, **each) for each in options]
+        solved.append(jax.scipy.linalg.lu_solve(jax.scipy.linalg.lu_factor(a), b))
         return *solved, jnp.linalg.inv(a), jnp.linalg.det(a), jax.grad(lambda a: jnp.linalg.solve(a, b)[0, 1])(a)
 
     rng = np.random.default_rng(0)

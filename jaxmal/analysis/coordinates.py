@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 from scipy.linalg import helmert
 
-from jaxmal.analysis.programs import evaluation_cost
+from jaxmal.analysis.programs import compiled, evaluation_cost
 from jaxmal.analysis.roots import Approach, Vector, approach_root
 from jaxmal.core.arrays import Logits, expectation, normalise, quotient
 from jaxmal.core.axes import batch_shape, replace
@@ -68,7 +68,10 @@ def autonomous(dynamics: Any, game: Game, caller: str, discrete: bool | None, ba
             f"{caller} needs the model's Jacobian, which here takes about {jacobian_cost(game):.0e} operations, "
             f"but the limit is {MAX_JACOBIAN_COST:.0e}. solve and simulate have no such limit."
         )
-    return team
+    return replace(team, for_jacobians=True)
+
+
+prepared = compiled(Team.prepared)
 
 
 class Chart:

@@ -12,10 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.rows import joined
 from jaxmal.backend import Job, Mode, run_batch
-from jaxmal.backend.machine import cores
-from jaxmal.backend.native import vector_width
 from jaxmal.core.axes import Whole, own_axes, record
 from jaxmal.core.placement import by_size
 from jaxmal.games.base import Game
@@ -35,11 +32,9 @@ def _compiler_options() -> dict[str, Any]:
     return options
 
 
-def program(function: Callable[..., Any], static_argnums: Any = ()) -> Callable[..., Any]:
-    """`jax.jit`, with options that only an outermost call may have."""
-    jitted = functools.cache(
-        lambda: jax.jit(function, static_argnums=static_argnums, compiler_options=_compiler_options())
-    )
+def on_xla(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` for an outermost call whose time goes into large matrices, for which XLA has LAPACK."""
+    jitted = functools.cache(lambda: jax.jit(function, compiler_options=_compiler_options()))
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -59,6 +54,7 @@ class _ForRows(Job):
     function: Callable[..., Any]
 
     unit: ClassVar[str] = "point"
+    one_kernel: ClassVar[bool] = True
 
     def __call__(self, inputs: tuple[Whole, "_Rows"], mode: Mode) -> tuple[Any, Array]:
         return self.function(*inputs[0].value, *inputs[1].value), jnp.int32(0)
@@ -73,21 +69,16 @@ class _Rows:
 def for_rows(function: Callable[..., Any], shared: tuple[Any, ...], *arrays: Any) -> Any:
     """`function(*shared, *row)` for each row of the arrays, in NumPy. Each function is compiled once."""
     total = len(jax.tree.leaves(arrays)[0])
-    if total < (least := cores() * vector_width()):
-        # Fewer rows would take no less time, and would need code for other lanes.
-        rows = np.minimum(np.arange(least), total - 1)
-        arrays = jax.tree.map(lambda a: a[rows] if total else np.zeros((least, *a.shape[1:]), a.dtype), arrays)
+    if total < 2:  # A single row would get code of its own.
+        arrays = jax.tree.map(lambda array: np.resize(array, (2, *array.shape[1:])), arrays)
+    return jax.tree.map(lambda leaf: leaf[:total], _run(function, shared, arrays))
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `jax.jit`, in native code and with results in NumPy."""
+    return lambda *arguments: _run(function, arguments, ())
+
+
+def _run(function: Callable[..., Any], shared: tuple[Any, ...], arrays: Any) -> Any:
     results = run_batch(_ForRows(function), (Whole(shared), _Rows(arrays)), on_host=True)[0]
-    return jax.tree.map(lambda leaf: np.require(leaf[:total], requirements="W"), results)
-
-
-def in_batches(function: Callable[..., Any], size: int, *arrays: Any) -> Any:
-    """A program for arrays with one leading axis, called on `size` rows at a time so that it compiles once."""
-    arrays = jax.tree.map(np.asarray, arrays)
-    total = len(jax.tree.leaves(arrays)[0])
-
-    def batch(first: int) -> Any:
-        rows = np.minimum(np.arange(first, first + size), total - 1)
-        return function(*jax.tree.map(lambda a: a[rows] if total else np.zeros((size, *a.shape[1:]), a.dtype), arrays))
-
-    return jax.tree.map(lambda leaf: leaf[:total], joined(*map(batch, range(0, max(total, 1), size))))
+    return jax.tree.map(lambda leaf: np.require(leaf, requirements="W"), results)

@@ -1,11 +1,14 @@
 """Lists of points on the host: NumPy arrays whose first axis counts the points."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from scipy.spatial import KDTree
+
+from jaxmal.backend.threads import progress
 
 Rows = tuple[np.ndarray, ...]
 
@@ -32,6 +35,21 @@ def distinct(points: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]
         cluster[rest[~(abs(points[rest] - points[rest[0]]) > radius).any(-1)]] = len(leaders)
         leaders.append(rest[0])
     return np.array(leaders, int), cluster
+
+
+def bisect(is_before: Callable[[np.ndarray], Any], shape: Any, halvings: int) -> tuple[np.ndarray, np.ndarray]:
+    """The last share of each way that is before a change, and the first that is past it."""
+    low = np.zeros(shape)
+    with progress("halving", halvings) as bar:
+        for width in 0.5 ** np.arange(1, halvings + 1) if low.size else ():
+            low = low + width * is_before(low + width)
+            bar.update()
+    return low, low + 0.5**halvings
+
+
+def mixed(first: np.ndarray, second: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """For each row, the point at its share of the way from the first to the second."""
+    return first + ((second - first).T * share).T
 
 
 def flattened(arrays: Any) -> np.ndarray:

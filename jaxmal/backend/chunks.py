@@ -54,7 +54,7 @@ def _mapped(program: Program, batched: Sequence[bool], size: int) -> Any:
     function = jaxpr_as_fun(program.jaxpr)
     if size == 1:  # Without `vmap`, branches stay branches and tables are updated in place.
         return lambda *parts: [
-            r[None] for r in function(*(p[0] if b else p for p, b in zip(parts, batched, strict=True)))
+            jnp.asarray(r)[None] for r in function(*(p[0] if b else p for p, b in zip(parts, batched, strict=True)))
         ]
     return jax.vmap(function, [0 if own else None for own in batched], axis_size=size)
 

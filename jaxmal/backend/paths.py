@@ -1,9 +1,11 @@
 """Chooses the path for a batch, the CPU, a GPU or XLA, and for the CPU how many runs advance together."""
 
+import contextlib
+import gc
 import logging
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxmal.backend import driver
@@ -32,12 +34,16 @@ _RUNS_PER_CORE = 256
 
 def is_small(program: Program, shapes: Sequence[Shape]) -> bool:
     """Whether the CPU would be done before a GPU, whose threads are many and slow."""
-    return math.prod(broadcast_batch(list(shapes))) * program.widest_batch < _RUNS_PER_CORE * cores()
+    return _are_few(math.prod(broadcast_batch(list(shapes))) * program.widest_batch)
+
+
+def _are_few(runs: int) -> bool:
+    return runs < _RUNS_PER_CORE * cores()
 
 
 def needs_static_loops(inputs: Any) -> bool:
     """Whether a batch may go to XLA on a GPU, which asks the host before each trip of a loop of unknown length."""
-    if on_cpu() or (not is_traced(inputs) and math.prod(batch_shape(inputs)) < _RUNS_PER_CORE * cores()):
+    if on_cpu() or (not is_traced(inputs) and _are_few(math.prod(batch_shape(inputs)))):
         return False
     try:
         driver.require_gpu(devices()[0])
@@ -68,7 +74,7 @@ def _kernel(program: Program, batched: tuple[bool, ...], total: int, gpu: Any) -
     inner = program.widest_batch
     if inner > 1 and total < (ENOUGH_THREADS if gpu else min(2 * cores() * vector_width(), inner)):
         raise UnsupportedError("the batches within it fill more lanes than it would")
-    with _COMPILING:
+    with _COMPILING, _without_collections():
         if (key := ("translation", batched)) not in program.cache:
             simplify(translation := Translation(program.jaxpr, batched))
             program.cache[key] = translation
@@ -80,9 +86,22 @@ def _kernel(program: Program, batched: tuple[bool, ...], total: int, gpu: Any) -
     return program.cache["kernel", batched, lanes]
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Emitting code makes so many short-lived objects that Python would go through all of JAX's as well."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _lanes(program: Program, translation: Translation, total: int) -> int:
     """A register's worth, or more if a step is so short that it would mostly wait for its own results."""
-    width, share = vector_width() * 8 // program.job.dtype.itemsize, math.ceil(total / cores())
+    width = vector_width() * 8 // program.job.dtype.itemsize
+    share = width if program.job.one_kernel and total > 1 else math.ceil(total / cores())
     operations = list(operations_within(translation.run))
     largest = max((each.size for op in operations for each in op.outputs), default=0)
     if share <= max(width // 4, 1) or largest > _LARGEST_IN_LANES:

@@ -46,6 +46,8 @@ class Job(abc.ABC):
 
     # What the progress bar counts.
     unit: ClassVar[str] = "run"
+    # Whether it comes in batches of many sizes, for which one kernel takes less time than the best for each.
+    one_kernel: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, inputs: Any, mode: Mode) -> tuple[Any, Int[Array, ""]]:

@@ -60,7 +60,7 @@ def in_threads(
                 if outcome is not None:
                     raise outcome
             if time.monotonic() - began >= QUIET_SECONDS and threading.current_thread().name != "jaxmal":
-                bar = _bar(total, unit, done()) if bar is None else bar
+                bar = _bar(total, unit, min(done(), total)) if bar is None else bar
                 bar.update(max(min(done(), total) - bar.n, 0))
     finally:
         with contextlib.suppress(queue.Empty):
@@ -75,6 +75,13 @@ def share_done(now: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.clip(now / np.where(whole > 0, whole, 1), 0, 1))
 
 
-def _bar(total: int, unit: str, done: float) -> Any:
+def progress(unit: str, total: int | None = None) -> Any:
+    """A bar for a loop in Python. It shows from the first update after the quiet time."""
+    return _bar(total, unit, 0, QUIET_SECONDS)
+
+
+def _bar(total: int | None, unit: str, done: float, delay: float = 0) -> Any:
     hidden = False if "ipykernel" in sys.modules else None  # None hides the bar unless there is a terminal.
-    return tqdm(total=total, initial=min(done, total), unit=unit, unit_scale=True, leave=False, disable=hidden)
+    return tqdm(
+        total=total, initial=done, unit=unit, unit_scale=True, leave=False, disable=hidden, delay=delay, miniters=0
+    )

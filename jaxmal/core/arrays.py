@@ -119,6 +119,7 @@ class Logits(NamedTuple):
         return cls(jnp.log(jnp.where(played, policy, 1)), jnp.where(played, 1, policy))
 
     @property
+    @jax.jit  # So that all who ask share one trace.
     def policy(self) -> Float[Array, "... actions"]:
         # Only an action of weight 0 can lie above the top. The cap keeps 0 · exp from becoming NaN.
         played, cap = self.weight > 0, 0.6 * jnp.finfo(self.log.dtype).maxexp

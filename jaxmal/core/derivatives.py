@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
 
 
-def _is_perturbed(tangent: Any) -> bool:
+def is_perturbed(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
@@ -20,7 +20,7 @@ def without_derivative(tree: Any, reason: str) -> Any:
     """`tree`, but differentiating through it raises."""
 
     def refuse(primals: Any, tangents: Any) -> Any:
-        if any(map(_is_perturbed, jax.tree.leaves(tangents))):
+        if any(map(is_perturbed, jax.tree.leaves(tangents))):
             raise TypeError(reason)
         return *primals, *tangents
 
@@ -42,7 +42,7 @@ def is_differentiated(value: Array) -> Bool[Array, ""]:
 
 @functools.partial(is_differentiated.defjvp, symbolic_zeros=True)
 def _has_tangent(_: Any, tangents: Any) -> tuple[Array, Any]:
-    return jnp.array(_is_perturbed(tangents[0])), np.zeros((), jax.dtypes.float0)
+    return jnp.array(is_perturbed(tangents[0])), np.zeros((), jax.dtypes.float0)
 
 
 def by_forward_mode(function: Callable[..., Any], *point: Array, has_aux: bool) -> tuple[Any, Any, Any]:

@@ -26,6 +26,7 @@ def in_full_precision() -> Any:
     return jax.default_matmul_precision("highest")
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Traced:
     """A function as it was when traced. It equals any other with the same operations and constants."""

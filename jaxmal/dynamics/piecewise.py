@@ -18,7 +18,7 @@ from jaxmal.dynamics.base import Model
 from jaxmal.dynamics.replicator import StateGameReplicator
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play
-from jaxmal.games.policies import policy_from_cube, sobol_points
+from jaxmal.games.policies import dimensions, policy_from_cube, sobol_points
 from jaxmal.games.replies import Pattern, best_replies
 
 
@@ -106,7 +106,7 @@ class PiecewiseReplicator(StateGameReplicator):
             place = states, _slots(sums[0], sample[0])
             return (sums[0].at[place].set(sample[0]), sums[1].at[place].add(sample[1]), sums[2].at[place].add(1)), None
 
-        points = sobol_points(self.samples, game.num_states * sum(count - 1 for count in game.num_actions))
+        points = sobol_points(self.samples, dimensions(game))
         shape = game.num_states, slots
         empty = jnp.zeros(shape, np.uint32), jnp.zeros((*shape, game.num_players, entries)), jnp.zeros(shape)
         hashes, totals, counts = jax.lax.scan(lambda sums, point: add(sums, one(point)), empty, jnp.asarray(points))[0]

@@ -70,6 +70,7 @@ def _discounted_change(primals: tuple[Array, ...], tangents: tuple[Array, ...]) 
     return values, einsum("ij,j->i", inverse, change)
 
 
+@jax.jit
 def passages(
     chain: Float[Array, "states states"], gathered: Float[Array, "states kinds"]
 ) -> Float[Array, "target origin kinds"]:

@@ -1,12 +1,14 @@
 """Everything that follows from one policy in one game."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmal.core.arrays import einsum, quotient
+from jaxmal.games.arrival import until_arrival
 from jaxmal.games.base import Game, check_size
 from jaxmal.games.chains import discounted, passages, restart_rate
 
@@ -29,6 +31,10 @@ class Play:
                 table = table.reshape(len(table), *others)
         return table
 
+    def by_action(self, table: Float[Array, "states *actions"]) -> Float[Array, "states actions ..."]:
+        """Each player's `average` in turn, along one axis."""
+        return jnp.concatenate([self.average(table, player) for player in range(self.game.num_players)], 1)
+
     def chance(self, skip: int | None = None) -> Float[Array, "states *actions"]:
         """The probability of each joint action, leaving out the factor of the player `skip`."""
         factors = [self.policy[player] for player in self.game.seats]
@@ -44,15 +50,22 @@ class Play:
         moves = (self.chance()[..., None] * weights).reshape(states, -1)
         return jnp.zeros((states, states)).at[jnp.arange(states)[:, None], following.reshape(states, -1)].add(moves)
 
-    def next_mean(self, values: Float[Array, "#states next kinds"]) -> Float[Array, "states *actions kinds"]:
-        """`Σ_j T[s, a1..aN, j] values[s, j]`."""
+    def next_mean(
+        self, values: Float[Array, "#states next kinds"], weights: Array | None = None
+    ) -> Float[Array, "states *actions kinds"]:
+        """`Σ_j T[s, a1..aN, j] values[s, j]`, with `weights` as in `flow`."""
         chance, following = self.game.outcomes()
+        chance = chance if weights is None else chance * weights
         states = self.game.num_states
-        values = jnp.broadcast_to(values, (states, *values.shape[1:]))
         if chance.shape[-1] == states > 1:
-            means = einsum("saj,sjk->sak", chance.reshape(states, -1, states), values)
-            return means.reshape(*chance.shape[:-1], -1)
-        return values[jnp.arange(states).reshape(-1, *(1,) * len(self.game.seats)), following[..., 0]]
+            formula, own = ("saj,jk->sak", values[0]) if len(values) == 1 else ("saj,sjk->sak", values)
+            return einsum(formula, chance.reshape(states, -1, states), own).reshape(*chance.shape[:-1], -1)
+        values = jnp.broadcast_to(values, (states, *values.shape[1:]))
+        return chance * values[jnp.arange(states).reshape(-1, *(1,) * len(self.game.seats)), following[..., 0]]
+
+    def with_jacobian(self, quantity: Callable[["Play"], Array], jacobian: Callable[["Play"], Array]) -> Array:
+        """A quantity whose Jacobian in the policies, side by side, has a closed form. A `JacobianPlay` uses that."""
+        return quantity(self)
 
     @cached_property
     def chain(self) -> Float[Array, "states states"]:
@@ -63,23 +76,37 @@ class Play:
         return jnp.stack([self.average(self.game.stage_rewards(k)) for k in range(self.game.num_players)], -1)
 
     @cached_property
-    def _passages(self) -> Float[Array, "target origin 1+players"]:
-        return passages(self.chain, jnp.concatenate([jnp.ones_like(self.rewards[:, :1]), self.rewards], 1))
+    def _gathered(self) -> Float[Array, "states kinds"]:
+        """In one step: its duration, and each player's reward."""
+        return jnp.concatenate([jnp.ones_like(self.rewards[:, :1]), self.rewards], 1)
 
     @cached_property
-    def _elsewhere(self) -> Float[Array, "states 1+players"]:
+    def passages(self) -> Float[Array, "target origin kinds"]:
+        return passages(self.chain, self._gathered)
+
+    @cached_property
+    def away(self) -> Float[Array, "states *actions kinds"]:
+        """What is gathered after a joint action, until play is back in its state."""
+        return self.next_mean(self.passages)
+
+    @cached_property
+    def absence(self) -> Float[Array, " states"]:
+        """The mean number of steps between two visits."""
+        return (self.chain * self.passages[..., 0]).sum(-1)
+
+    @cached_property
+    def elsewhere(self) -> Float[Array, "states kinds"]:
         """The chance that play never reaches a state, and the average reward that it earns in that event."""
-        return restart_rate(self.chain) * einsum("o,tok->tk", self.game.initial_states(), self._passages)
+        return self._elsewhere(self.passages)
 
-    @cached_property
-    def _reached(self) -> Float[Array, " states"]:
-        return jnp.maximum(1 - self._elsewhere[:, 0], 0)
+    def _elsewhere(self, passages: Float[Array, "target origin kinds"]) -> Float[Array, "target kinds"]:
+        return restart_rate(self.chain) * einsum("o,tok->tk", self.game.initial_states(), passages)
 
     @cached_property
     def stationary(self) -> Float[Array, " states"]:
         if self.game.num_states == 1:
             return jnp.ones(1)
-        return self._reached / (1 + (self.chain * self._passages[..., 0]).sum(-1))
+        return jnp.maximum(1 - self.elsewhere[:, 0], 0) / (1 + self.absence)
 
     @cached_property
     def average_reward(self) -> Float[Array, " players"]:
@@ -87,20 +114,17 @@ class Play:
 
     @cached_property
     def state_games(self) -> tuple[Float[Array, "states *actions"], ...]:
-        """Each player's average reward when a joint action is played in one state and the policy elsewhere.
-
-        It is the reward of an excursion from that state over its duration.
-        """
-        stages = [self.game.stage_rewards(k) for k in range(self.game.num_players)]
+        """Each player's average reward when a joint action is played in one state and the policy elsewhere."""
+        stages = tuple(self.game.stage_rewards(k) for k in range(self.game.num_players))
         if self.game.num_states == 1:
-            return tuple(stages)
-        away = self.next_mean(self._passages)
-        by_state = (slice(None), *(None,) * len(self.game.seats))
-        # Play that never returns lasts 1 / restart_rate, which is huge.
-        means = [quotient(stage + away[..., k], 1 + away[..., 0]) for k, stage in enumerate(stages, 1)]
-        return tuple(
-            self._elsewhere[:, k][by_state] + self._reached[by_state] * mean for k, mean in enumerate(means, 1)
-        )
+            return stages
+        return _excursion_means(stages, self.away, jnp.expand_dims(self.elsewhere, range(1, stages[0].ndim)))
+
+    def state_game(self, state: Array) -> tuple[Float[Array, "*actions"], ...]:
+        """One of the `state_games`, without solving for the others."""
+        towards = until_arrival(self.chain, self._gathered, state)[None]
+        stages = tuple(self.game.stage_rewards(k)[state] for k in range(self.game.num_players))
+        return _excursion_means(stages, self.next_mean(towards)[state], self._elsewhere(towards)[0])
 
     def values(self, player: int, discount: Array | float) -> Float[Array, " states"]:
         """`V = (I − γP)⁻¹ r̄`."""
@@ -110,6 +134,13 @@ class Play:
         """`Q = r + γ T V`, for each joint action."""
         future = self.next_mean(self.values(player, discount)[None, :, None])[..., 0]
         return self.game.stage_rewards(player) + discount * future
+
+
+def _excursion_means(stages: tuple[Array, ...], away: Array, elsewhere: Array) -> tuple[Array, ...]:
+    """An excursion's reward over its duration. Play that never returns lasts 1 / restart_rate, which is huge."""
+    reached = jnp.maximum(1 - elsewhere[..., 0], 0)
+    means = (quotient(stage + away[..., k], 1 + away[..., 0]) for k, stage in enumerate(stages, 1))
+    return tuple(elsewhere[..., k] + reached * mean for k, mean in enumerate(means, 1))
 
 
 def outer(factors: list[Array]) -> Array:

@@ -124,6 +124,11 @@ def policy_grid(game: Game, points: int, *, state: int | str | None = None, base
     return as_users_see(game, tuple(map(jnp.asarray, grid)))
 
 
+def dimensions(game: Game) -> int:
+    """Of the space of policies."""
+    return game.num_states * sum(count - 1 for count in game.num_actions)
+
+
 def policy_from_cube(game: Game, point: Float[Array, " dimensions"]) -> Policy:
     """Map the unit cube onto policies with a state axis, so that uniform points give uniform policies.
 
@@ -152,5 +157,5 @@ def sobol_points(count: int, dimensions: int) -> np.ndarray:
 
 def quasi_random_policies(game: Game, count: int) -> Policy:
     """A fixed sample of policies with a state axis, uniform on the simplices."""
-    points = sobol_points(count, game.num_states * sum(actions - 1 for actions in game.num_actions))
+    points = sobol_points(count, dimensions(game))
     return jax.vmap(functools.partial(policy_from_cube, game))(jnp.asarray(points))

@@ -68,8 +68,12 @@ class _Iterate(Run):
         return {**saved, "final": final}, then(status, (False, seen))
 
 
+def next_memories(team: Team, memories: Memories, step: Array) -> Memories:
+    return tuple(map(apply_change, memories, motion_at(team, memories, step)))
+
+
 def _advance(problem: Problem, memories: Memories, step: Array) -> Memories:
-    return tuple(map(apply_change, memories, motion_at(problem.team, memories, step)))
+    return next_memories(problem.team, memories, step)
 
 
 def _observe(problem: Problem, memories: Memories, step: Array) -> tuple[Memories, Any, Array]:

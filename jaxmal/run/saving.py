@@ -19,7 +19,6 @@ from jaxmal.core.closures import Closure
 from jaxmal.core.tables import where
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import Run, Status, first_failure
-from jaxmal.run.starts import Start
 from jaxmal.run.team import Memories, Team
 from jaxmal.run.trajectory import SERIES, Labels, Snapshot, State, Trajectory
 
@@ -33,7 +32,7 @@ class Problem:
     """The inputs of a run. `clock` is the times of `solve`, or the `Steps` of the other verbs."""
 
     team: Team
-    start: Start
+    start: Any
     clock: Any = dataclasses.field(metadata=own_axes(lambda _, leaf: leaf.ndim))
     save: Closure | None
     options: Any = None

@@ -29,7 +29,7 @@ from jaxmal.run.ode.smooth import Smooth
 from jaxmal.run.ode.switching import Switching
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import Start, as_start, begin, end
-from jaxmal.run.team import Team, like, overlay
+from jaxmal.run.team import Memories, Team, like, overlay
 from jaxmal.run.trajectory import Snapshot, Switches, Trajectory
 
 _DEFAULT_SOLVER = diffrax.Tsit5()
@@ -142,6 +142,16 @@ class _Solve(Run):
         return {**saved, "final": problem.final(end(team, flow.memories(last), ts[-1])), "switches": switches}, status
 
 
+def integrate(team: Team, memories: Memories, length: Array, limits: Limits) -> tuple[Memories, Array]:
+    """One prepared run's memories after a time, and its status."""
+    stepper, options = _method(team, _DEFAULT_SOLVER, None)
+    (flow, y), zero = Flow.of(team, memories, jnp.zeros(()), 1.0, limits), jnp.int32(0)
+    _, last, _, status = follow(
+        stepper(flow, length, Mode.PLAIN, *options), y, zero, length[None], lambda *_: (0, zero)
+    )
+    return flow.memories(last), status
+
+
 def _jumps_in_time(team: Team) -> bool:
     return team.reads_time or dependence(team.scheduled, jnp.zeros(())) == Dependence.JUMPS
 
@@ -224,7 +234,7 @@ def vector_field(dynamics: Any, game: Game, point: Any, *, t: ArrayLike = 0.0) -
         >>> print(jm.vector_field(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([1, 0], [1, 0]))[0] == 0)
         [ True  True]
     """
-    team = Team.of_models(dynamics, game).for_solve()
+    team = replace(Team.of_models(dynamics, game).for_solve(), for_jacobians=True)
     return run_batch(_VectorField(), (team, as_start(team, point, "point"), as_numbers("t", t)), throw=True)[0]
 
 

@@ -17,6 +17,7 @@ from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.dynamics.base import Model
 from jaxmal.dynamics.mean_field import MeanField
 from jaxmal.games.base import Game, Policy
+from jaxmal.games.jacobians import JacobianPlay, has_many_states
 from jaxmal.games.play import Play
 from jaxmal.games.policies import check_game, one_per_player
 from jaxmal.learners.base import Fixed, Learner
@@ -51,6 +52,8 @@ class Team:
     code: Code | None = dataclasses.field(default=None, metadata={"static": True})
     # Whether an analysis studies the models' map.
     discrete: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Whether the motion will be differentiated in many directions at once.
+    for_jacobians: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of_learners(cls, learner: Any, game: Any, dtype: DTypeLike = np.float64) -> Self:
@@ -167,18 +170,18 @@ class Team:
 
     def motion(self, memories: Memories, time: Any, policy: Policy | None = None) -> Memories:
         """The memories' rates of change, with None for the parts that never move. `policy` overrides theirs."""
-        play, pairs = (
-            Play(self.game, policy or self.policy(memories)),
-            enumerate(zip(self.rules, memories, strict=True)),
-        )
+        play, pairs = self._play(policy or self.policy(memories)), enumerate(zip(self.rules, memories, strict=True))
         return tuple(self._unless_frozen(k, rule.motion(memory, play, k, time)) for k, (rule, memory) in pairs)
 
     @jax.jit
     def factors(self, memories: Memories, policy: Policy) -> tuple[Memories, Memories]:
         """As a model's, at time 0. It is under `jit`, so that all who ask share one trace."""
-        play, pairs = Play(self.game, policy), enumerate(zip(self.rules, memories, strict=True))
+        play, pairs = self._play(policy), enumerate(zip(self.rules, memories, strict=True))
         frequencies, changes = zip(*(rule.factors(memory, play, k, 0.0) for k, (rule, memory) in pairs), strict=True)
         return frequencies, tuple(self._unless_frozen(*pair) for pair in enumerate(changes))
+
+    def _play(self, policy: Policy) -> Play:
+        return (JacobianPlay if self.for_jacobians and has_many_states(self.game) else Play)(self.game, policy)
 
     def _unless_frozen(self, player: int, motion: Memory) -> Memory:
         learns = self.learns(player)

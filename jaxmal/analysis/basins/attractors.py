@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 from scipy import sparse
 
-from jaxmal.analysis.basins.settling import Ends, Settler, save_nothing
+from jaxmal.analysis.basins.settling import Ends, Settler
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import Rows, distinct, flattened
 from jaxmal.analysis.tables import counted, policy_columns, studied, table
@@ -128,7 +128,7 @@ def _sampled(learner: Any, game: Game, starts: Any, horizon: float | None, key: 
             )
         horizon = np.ceil(1000 / min(map(np.min, rates)))
     key = jax.random.key(0) if key is None else key
-    final = simulate(learner, game, starts, int(horizon), key=key, save_every=int(horizon), save=save_nothing).final
+    final = simulate(learner, game, starts, int(horizon), key=key, save_every=int(horizon), save=lambda _: 0.0).final
     policy = tuple(map(np.asarray, final.policy))
     rows = [x.reshape(final.step.size, game.num_states, -1)[:, team.learns(k)] for k, x in enumerate(policy)]
     decided = np.all([rule.keeps_q | (x.max(-1) > 0.9).all(-1) for rule, x in zip(team.rules, rows, strict=True)], 0)

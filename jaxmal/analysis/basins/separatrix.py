@@ -1,6 +1,7 @@
 """Points on the boundaries between basins."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jaxmal.analysis.basins.attractors import labelled_ends, labels_of
 from jaxmal.analysis.basins.settling import Settler
 from jaxmal.analysis.precision import in_float64
-from jaxmal.analysis.rows import Rows, crossing_pairs, joined
+from jaxmal.analysis.rows import Rows, bisect, crossing_pairs, joined, mixed
 from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.core.checks import as_count, enforce, positive
 from jaxmal.games.base import Game
@@ -56,22 +57,19 @@ def basin_boundary(
     settler = Settler(dynamics, game, horizon, "basin_boundary", discrete)
     rows, _ = settler.rows(as_users_see(game, quasi_random_policies(game, 256)) if starts is None else starts)
     ends, label, moves = labelled_ends(settler, rows)
-    decided = np.flatnonzero(label >= 0)
-    inside, outside = (
-        decided[side] for side in crossing_pairs(settler.position(rows)[decided], label[decided], points)
-    )
+    decided, positions = np.flatnonzero(label >= 0), settler.position(rows)
+    inside, outside = (decided[side] for side in crossing_pairs(positions[decided], label[decided], points))
 
     def between(share: np.ndarray) -> Rows:
-        return tuple(x[inside] + ((x[outside] - x[inside]).T * share).T for x in rows)
+        return tuple(mixed(x[inside], x[outside], share) for x in rows)
 
-    low, width = np.zeros(len(inside)), 1.0
-    length = abs(settler.position(between(low + 1)) - settler.position(between(low))).max(initial=0)
-    while width * length > tolerance:
-        width /= 2
-        together = labels_of(settler, joined(ends, settler.settle(between(low + width))), moves)
-        low += width * (together[len(label) :] == together[inside])
+    def is_inside(share: np.ndarray) -> np.ndarray:
+        together = labels_of(settler, joined(ends, settler.settle(between(share))), moves)
+        return together[len(label) :] == together[inside]
+
+    length = abs(positions[outside] - positions[inside]).max(initial=tolerance)
     return BasinBoundary(
-        between(low + width / 2),
+        between(np.mean(bisect(is_inside, len(inside), math.ceil(math.log2(length / tolerance))), 0)),
         np.column_stack([label[inside], label[outside]]),
         settler.team.discrete,
         Labels.of(game),

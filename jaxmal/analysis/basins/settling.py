@@ -1,7 +1,5 @@
 """Running starts until they come to rest at an attractor."""
 
-import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,36 +9,30 @@ from jaxtyping import Array
 from scipy.linalg import null_space
 
 from jaxmal.analysis.basins.survey import policy_jacobians, survey
-from jaxmal.analysis.coordinates import Chart, autonomous
-from jaxmal.analysis.programs import for_rows, in_batches, program
+from jaxmal.analysis.coordinates import Chart, autonomous, prepared
+from jaxmal.analysis.programs import compiled, for_rows
 from jaxmal.analysis.rest_points.stability import NEGLIGIBLE, graded_spectrum
 from jaxmal.analysis.rows import Rows, distinct, flattened, take
-from jaxmal.core.axes import Ranked, batch_shape
+from jaxmal.analysis.stretches import Reached, anchor, stretch
+from jaxmal.backend.threads import progress
+from jaxmal.core.axes import batch_shape, replace
 from jaxmal.games.base import Game
+from jaxmal.games.policies import as_users_see, with_state_axis
 from jaxmal.games.replies import reward_scales
-from jaxmal.run.iterate import iterate
-from jaxmal.run.solve import solve
-from jaxmal.run.starts import as_start, begin, end, plain
+from jaxmal.run.failures import Status, report
+from jaxmal.run.ode.flow import Limits
+from jaxmal.run.starts import as_start, plain
 from jaxmal.run.stepping import MAX_STEP
-from jaxmal.run.team import Memories, Team, overlay
-from jaxmal.run.trajectory import State
+from jaxmal.run.team import Memories, Team
 
-_BATCH = 480
 # In units of the model's time scale. Runs that creep take long steps, so a long horizon costs little, unless
 # the steps are fixed.
 _FIRST_STRETCH, _HORIZON, _FIXED_HORIZON = 8.0, 1e16, 2e3
 # A run that needs more steps than this to double its time is taken to be cycling.
-_MOST_STEPS = 1500
+_MOST_STEPS, _TOLERANCE = 1500, 1e-10
 _LEAST_MAP_STEPS = 10**4
 # A probability that changes by less while the time doubles stands still.
 _STILL = 1e-6
-
-
-_reward_scales = program(reward_scales)
-
-
-def save_nothing(_: Any) -> float:
-    return 0.0
 
 
 class Ends(NamedTuple):
@@ -56,9 +48,9 @@ class Settler:
     """Runs starts in stretches that double in length, and drops each run when it is done."""
 
     def __init__(self, dynamics: Any, game: Game, horizon: float | None, caller: str, discrete: bool | None) -> None:
-        self.dynamics, self.game, self.team = dynamics, game, autonomous(dynamics, game, caller, discrete).prepared()
+        self.dynamics, self.game, self.team = dynamics, game, prepared(autonomous(dynamics, game, caller, discrete))
         self.pace, self.basis = survey(self.team)
-        self.scales = jax.device_get(_reward_scales(game))
+        self.scales = compiled(reward_scales)(game)
         self.greedy = any(rule.switches for rule in self.team.rules)
         self.keeps_q = any(rule.keeps_q for rule in self.team.rules)
         self.horizon = horizon or (_FIXED_HORIZON if self.greedy or self.team.discrete else _HORIZON) / self.pace
@@ -83,58 +75,53 @@ class Settler:
         scales = zip(self.team.rules, arrays, self.scales, strict=False)
         return flattened([x / scale if rule.keeps_q else x for rule, x, scale in scales])
 
-    def _stretch(self, length: float, state: Any) -> State:
-        if self.team.discrete:
-            steps = math.ceil(length)
-            return iterate(
-                self.dynamics, self.game, state, steps, save_every=steps, save=save_nothing, throw=False
-            ).final
-        return solve(
-            self.dynamics,
-            self.game,
-            state,
-            [0, length],
-            max_steps=self.max_steps,
-            save=save_nothing,
-            throw=self.max_steps is None,
-        ).final
-
     def settle(self, rows: Rows) -> Ends:
-        size = min(_BATCH, 16 * 4 ** int(np.ceil(np.log(max(len(rows[0]) / 16, 1)) / np.log(4))))
-        state, count = for_rows(_initial, (self.team,), rows), len(rows[0])
-        ends = Ends(state.policy, self.position(rows), np.zeros(count, bool), np.full(count, None))
-        elapsed, active, last = 0.0, np.arange(count), flattened(state.policy)
-        while len(active) and elapsed < self.horizon:
-            length = min(max(elapsed, _FIRST_STRETCH / self.pace, self.team.discrete), self.horizon - elapsed)
-            following = in_batches(functools.partial(self._stretch, length), size, take(state, active))
-            reached = self.position(overlay(following.q, following.policy))
-            alive = np.isfinite(reached).all(-1)
-            for old, new in zip(jax.tree.leaves(state), jax.tree.leaves(following), strict=True):
-                old[active[alive]] = new[alive]
-            state.step[:] = 0
-            moved, policy = abs(reached - ends.position[active]).max(-1), flattened(following.policy)
-            ends.position[active[alive]] = reached[alive]
-            # A rare action's Q-value may creep on long after play has settled.
-            steady = (moved < self.stillness) | (elapsed > 0) & self.keeps_q & (abs(policy - last).max(-1) < _STILL)
-            if len(still := active[alive & steady]):
-                self._judge(ends, still, take(state, still), moved[alive & steady] < self.stillness)
-            going = alive & ~ends.settled[active]
-            active, last, elapsed = active[going], policy[going], elapsed + length
-        return ends
+        rows, count = with_state_axis(self.game, rows), len(rows[0])
+        memories, active, elapsed = for_rows(anchor, (self.team,), rows)[0], np.arange(count), 0.0
+        ends = Ends(
+            tuple(np.full_like(x, np.nan) for x in rows),
+            self.position(rows),
+            np.zeros(count, bool),
+            np.full(count, None),
+        )
+        with progress("run", count) as bar:
+            while len(active) and elapsed < self.horizon:
+                length = min(max(elapsed, _FIRST_STRETCH / self.pace, self.team.discrete), self.horizon - elapsed)
+                active, memories = self._go_on(ends, active, memories, length)
+                elapsed += length
+                bar.update(count - len(active) - bar.n)
+        return ends._replace(policy=as_users_see(self.game, ends.policy))
 
-    def _judge(self, ends: Ends, rows: np.ndarray, state: State, still: np.ndarray) -> None:
+    def _go_on(self, ends: Ends, rows: np.ndarray, memories: Memories, length: float) -> tuple[np.ndarray, Memories]:
+        """Note where the runs get to. It gives those that are still under way."""
+        limits = Limits(_TOLERANCE, _TOLERANCE, np.int32(self.max_steps or (10**9 if self.greedy else 10**6)))
+        reached = for_rows(stretch, (replace(self.team, for_jacobians=False), length, limits), memories)
+        if self.max_steps is None and not self.team.discrete and reached.status.any():
+            report(reached.status)
+        rows, reached = take((rows, reached), reached.status == Status.OK)
+        position = self.position(reached.observed)
+        still = abs(position - ends.position[rows]).max(-1) < self.stillness
+        # A rare action's Q-value may creep on long after play has settled.
+        played = abs(flattened(reached.policy) - flattened(take(ends.policy, rows))).max(-1) < _STILL
+        for old, new in zip((ends.position, *ends.policy), (position, *reached.policy), strict=True):
+            old[rows] = new
+        if (steady := still | self.keeps_q & played).any():
+            self._judge(ends, *take((rows, reached, still), steady))
+        return take((rows, reached.memories), ~ends.settled[rows])
+
+    def _judge(self, ends: Ends, rows: np.ndarray, reached: Reached, still: np.ndarray) -> None:
         """Note those of the runs that are not just slow, but at an attractor or bound for one."""
-        memories, positions = state.memory, ends.position[rows]
+        memories, positions = reached.memories, ends.position[rows]
         resting = still & (for_rows(_unrest, (self.team,), memories) < NEGLIGIBLE * self.pace)
         if self.keeps_q:
             roots, observed, bound = for_rows(_destination, (self.team, self.pace), memories)
             # A path that slides on a tie has no root.
-            resting |= bound | (still & self._is_tied(overlay(state.q, state.policy)))
+            resting |= bound | (still & self._is_tied(reached.observed))
             memories = jax.tree.map(lambda root, now: np.where(bound, root.T, now.T).T, roots, memories)
             positions = np.where(bound[:, None], self.position(observed), positions)
         rows, memories, positions = take((rows, memories, positions), resting)
         first, cluster = distinct(positions, 1e-9)
-        pairs = zip(*policy_jacobians(self.team, take(memories, first), len(self.basis)), strict=True)
+        pairs = zip(*policy_jacobians(self.team, take(memories, first)), strict=True)
         for number, (jacobian, frequency) in enumerate(pairs):
             changes = np.nan_to_num(jacobian / np.where(frequency > 0, frequency, 1)[:, None]) / self.pace
             within = self.basis.T @ changes @ self.basis
@@ -183,7 +170,3 @@ def _destination(team: Team, pace: Array, memories: Memories) -> tuple[Memories,
     worst = chart.team.policy(chart.team.init(list(map(least_favourable, policy, now, then))))
     gaps = [abs(x - y).max() for other in (worst, chart.team.policy(rest)) for x, y in zip(policy, other, strict=True)]
     return rest, then, root.is_root() & (jnp.array(gaps).max() < 10 * _STILL)
-
-
-def _initial(team: Team, start: Any) -> State:
-    return end(team, begin(team, Ranked(start, 1 + team.game.has_states), 0.0)[0], jnp.zeros(()))

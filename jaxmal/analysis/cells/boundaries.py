@@ -15,8 +15,8 @@ from jaxtyping import Array
 from jaxmal.analysis.cells.listing import explore
 from jaxmal.analysis.cells.space import CellSpace
 from jaxmal.analysis.precision import in_float64
-from jaxmal.analysis.programs import in_batches, program
-from jaxmal.analysis.rows import Rows, crossing_pairs, distinct, distinct_masks
+from jaxmal.analysis.programs import for_rows
+from jaxmal.analysis.rows import Rows, bisect, crossing_pairs, distinct, distinct_masks, mixed
 from jaxmal.analysis.tables import cell_name, counted, table
 from jaxmal.core.checks import as_count
 from jaxmal.games.base import Game
@@ -67,42 +67,35 @@ def cell_boundaries(game: Game, state: int | str, *, points: int = 512) -> CellB
         found, between = np.concatenate([np.zeros((0, 2)), *lines]), np.repeat(sides, list(map(len, lines)), 0)
         curves, junctions = [space.each("policy", line) for line in lines], space.each("policy", meetings)
     else:
-        found, between = _bisect(space, points)
+        found, between = _between_cells(space, points)
     return CellBoundaries(
         space.each("policy", found), between.reshape(-1, 2, *game.num_actions), curves, junctions, Labels.of(game)
     )
 
 
-def _bisect(space: CellSpace, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _between_cells(space: CellSpace, count: int) -> tuple[np.ndarray, np.ndarray]:
     points = np.concatenate([explore(space, None)[2], space.sample(4 * count)])
     masks = space.each("slack", points) > 0
     inside, outside = crossing_pairs(points, distinct_masks(masks)[1], count)
-    low, high = points[inside], points[outside]
-    for _ in range(46):
-        middle = (low + high) / 2
-        same = ((space.each("slack", middle) > 0) == masks[inside]).all(-1, keepdims=True)
-        low, high = np.where(same, middle, low), np.where(same, high, middle)
-    beyond = high + 1e-9 * (points[outside] - high)
-    return high, np.stack([masks[inside], space.each("slack", beyond) > 0], 1)
+    between = functools.partial(mixed, points[inside], points[outside])
+    past = bisect(lambda share: ((space.each("slack", between(share)) > 0) == masks[inside]).all(-1), len(inside), 46)[
+        1
+    ]
+    return between(past), np.stack([masks[inside], space.each("slack", between(past + 1e-9 * (1 - past))) > 0], 1)
 
 
-@program
-def _project(space: CellSpace, gains: Array, points: Array) -> tuple[Array, Array]:
-    """Each point moved onto its gain's zero curve, and the cells on that curve's two sides."""
+def _project(space: CellSpace, gain: Array, point: Array) -> tuple[Array, Array]:
+    """The point moved onto a gain's zero curve, and the cells on that curve's two sides."""
+    inside = (point > 2 * _EDGE) & (point < 1 - 2 * _EDGE)
 
-    def one(gain: Array, point: Array) -> tuple[Array, Array]:
-        inside = (point > 2 * _EDGE) & (point < 1 - 2 * _EDGE)
+    def newton(_: Any, carry: Any) -> Any:
+        value, slope = jax.value_and_grad(lambda point: space.flat_gains(point)[gain])(carry[0])
+        shift = jnp.nan_to_num(value * inside * slope / (inside * slope**2).sum())
+        return jnp.clip(carry[0] - shift, _EDGE, 1 - _EDGE), slope
 
-        def newton(_: Any, carry: Any) -> Any:
-            value, slope = jax.value_and_grad(lambda point: space.flat_gains(point)[gain])(carry[0])
-            shift = jnp.nan_to_num(value * inside * slope / (inside * slope**2).sum())
-            return jnp.clip(carry[0] - shift, _EDGE, 1 - _EDGE), slope
-
-        point, slope = jax.lax.fori_loop(0, 6, newton, (point, point))
-        offset = _OFFSET * slope / jnp.linalg.norm(slope)
-        return point, jax.vmap(space.slack)(jnp.clip(jnp.stack([point - offset, point + offset]), _EDGE, 1 - _EDGE)) > 0
-
-    return jax.vmap(one)(gains, points)
+    point, slope = jax.lax.fori_loop(0, 6, newton, (point, point))
+    offset = _OFFSET * slope / jnp.linalg.norm(slope)
+    return point, jax.vmap(space.slack)(jnp.clip(jnp.stack([point - offset, point + offset]), _EDGE, 1 - _EDGE)) > 0
 
 
 def _trace(space: CellSpace, size: int) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
@@ -119,7 +112,13 @@ def _trace(space: CellSpace, size: int) -> tuple[list[np.ndarray], np.ndarray, n
     }
 
     def project(gain: int, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return in_batches(functools.partial(_project, space), 64, np.full(len(points), gain), points)
+        return for_rows(_project, (space,), np.full(len(points), gain), points)
+
+    def around_cuts(gain: int, first: np.ndarray, second: np.ndarray, pairs: np.ndarray) -> list[np.ndarray]:
+        def is_before(share: np.ndarray) -> np.ndarray:
+            return (project(gain, mixed(first, second, share))[1] == pairs).all((1, 2))
+
+        return [project(gain, mixed(first, second, share))[0] for share in bisect(is_before, len(first), 34)]
 
     lines, sides, meetings = [], [], [np.zeros((0, 2))]
     for gain in gains.values():
@@ -128,11 +127,7 @@ def _trace(space: CellSpace, size: int) -> tuple[list[np.ndarray], np.ndarray, n
             # On the square's edge one side is outside, so the ends take the sides of their neighbours.
             pairs[[0, -1]] = pairs[[min(1, len(line) - 1), max(len(line) - 2, 0)]]
             cuts = np.flatnonzero((pairs[1:] != pairs[:-1]).any((1, 2)))
-            low, high = line[cuts], line[cuts + 1]
-            for _ in range(34 * bool(len(cuts))):
-                middle, seen = project(gain, (low + high) / 2)
-                same = (seen == pairs[cuts]).all((1, 2))[:, None]
-                low, high = np.where(same, middle, low), np.where(same, high, middle)
+            low, high = around_cuts(gain, line[cuts], line[cuts + 1], pairs[cuts])
             for piece, (first, last) in enumerate(itertools.pairwise([0, *(cuts + 1), len(line)])):
                 if (pairs[first, 0] != pairs[first, 1]).any():
                     ends = high[max(piece - 1, 0) : piece], low[piece : piece + 1]

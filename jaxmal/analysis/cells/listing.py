@@ -1,7 +1,6 @@
 """The cells of a state: the sets of other states' policies on which its game keeps its pure equilibria."""
 
 import dataclasses
-import functools
 import itertools
 from typing import Any
 
@@ -13,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxmal.analysis.cells.space import CellSpace
 from jaxmal.analysis.precision import in_float64
-from jaxmal.analysis.programs import in_batches, program
+from jaxmal.analysis.programs import for_rows
 from jaxmal.analysis.rows import distinct_masks
 from jaxmal.analysis.tables import cell_name, counted, policy_columns, table
 from jaxmal.core.checks import as_count
@@ -46,22 +45,18 @@ class Cells:
         return table(counted(len(self), "cell"), {"equilibria": names, "volume": self.volume, **witnesses})
 
 
-@program
-def _descend(space: CellSpace, signs: Array, points: Array) -> Array:
-    """Push each point as deep as it will go into the cell whose equilibria have positive `signs`."""
+def _descend(space: CellSpace, signs: Array, point: Array) -> Array:
+    """Push the point as deep as it will go into the cell whose equilibria have positive `signs`."""
     optimiser = optax.adam(optax.exponential_decay(0.05, _DESCENT_STEPS, 0.002), b2=0.9, eps=1e-30)
 
-    def one(signs: Array, point: Array) -> Array:
-        def step(carry: Any, _: Any) -> tuple[Any, None]:
-            point, state, best, least = carry
-            loss, gradient = jax.value_and_grad(lambda point: -(signs * space.slack(point)).min())(point)
-            best, least = jnp.where(loss < least, point, best), jnp.fmin(loss, least)
-            updates, state = optimiser.update(gradient, state)
-            return (jnp.clip(point + updates, 1e-9, 1 - 1e-9), state, best, least), None
+    def step(carry: Any, _: Any) -> tuple[Any, None]:
+        point, state, best, least = carry
+        loss, gradient = jax.value_and_grad(lambda point: -(signs * space.slack(point)).min())(point)
+        best, least = jnp.where(loss < least, point, best), jnp.fmin(loss, least)
+        updates, state = optimiser.update(gradient, state)
+        return (jnp.clip(point + updates, 1e-9, 1 - 1e-9), state, best, least), None
 
-        return jax.lax.scan(step, (point, optimiser.init(point), point, jnp.inf), length=_DESCENT_STEPS)[0][2]
-
-    return jax.vmap(one)(signs, points)
+    return jax.lax.scan(step, (point, optimiser.init(point), point, jnp.inf), length=_DESCENT_STEPS)[0][2]
 
 
 def _targets(slack: Float[np.ndarray, "points entries"], tried: set[bytes]) -> np.ndarray:
@@ -104,12 +99,7 @@ def explore(space: CellSpace, samples: int | None) -> tuple[np.ndarray, np.ndarr
         ]
         tried.update(mask.tobytes() for mask in targets[chosen])
         starts = np.argsort(-depths[chosen], -1)[:, 4 ** np.arange(_STARTS_PER_TARGET) % len(points) - 1]
-        found = in_batches(
-            functools.partial(_descend, space),
-            batch,
-            np.repeat(signs[chosen], _STARTS_PER_TARGET, 0),
-            points[starts.ravel()],
-        )
+        found = for_rows(_descend, (space,), np.repeat(signs[chosen], _STARTS_PER_TARGET, 0), points[starts.ravel()])
         points, slack = np.concatenate([points, found]), np.concatenate([slack, space.each("slack", found)])
 
     # The descent ends on the cube's faces, so points pulled inwards compete too, and depth counts both margins.

@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmal.analysis.cells.arrival import until_arrival
 from jaxmal.analysis.programs import evaluation_cost, for_rows
-from jaxmal.core.arrays import normalise, quotient
+from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import Module
 from jaxmal.games.base import Game, Policy
-from jaxmal.games.chains import restart_rate
 from jaxmal.games.play import Play
 from jaxmal.games.policies import check_game, policy_from_cube, sobol_points
 from jaxmal.games.replies import legal_profiles, reward_scales, tie_tolerance
@@ -74,15 +72,10 @@ class CellSpace(Module):
         return tuple(jnp.where(here, mine, x) for x, mine in zip(policy, own, strict=True))
 
     def tables(self, policy: Policy) -> Float[Array, "entries players"]:
-        """As in `state_games`, less a constant and relative to the rewards, without solving for the other states."""
+        """The state's game, less a constant and relative to the rewards."""
         game = self.game.centred()
-        play, ones = Play(game, policy), jnp.ones((game.num_states, 1))
-        away = until_arrival(play.chain, jnp.concatenate([ones, play.rewards], 1), self.state)
-        missed = restart_rate(away) * (game.initial_states() * away[:, 0]).sum()
-        ahead = play.next_mean(away[None])[self.state].reshape(-1, away.shape[1])
-        stages = jnp.stack([game.stage_rewards(k)[self.state].ravel() for k in range(len(policy))], -1)
-        means = quotient(stages + ahead[:, 1:], 1 + ahead[:, :1])
-        return jnp.maximum(1 - missed, 0) * means / jnp.stack(reward_scales(game))
+        tables = jnp.stack([table.ravel() for table in Play(game, policy).state_game(self.state)], -1)
+        return tables / jnp.stack(reward_scales(game))
 
     def gains(self, policy: Policy, entries: Any = slice(None)) -> Float[Array, "*entries deviations"]:
         """What each player would lose by each deviation from each joint action.

@@ -13,14 +13,17 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
-from jaxmal.analysis.programs import program
+from jaxmal.analysis.programs import for_rows, on_xla
 from jaxmal.analysis.roots import approach_root, step_along
+from jaxmal.analysis.rows import Rows
 from jaxmal.core.arrays import normalise
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.play import Play
 from jaxmal.games.replies import reward_scales
 
 _MOST_STEPS = 5000
+# Unknowns. With more, LAPACK is faster.
+_MOST_IN_LANES = 64
 
 
 class System(NamedTuple):
@@ -78,21 +81,26 @@ class System(NamedTuple):
         )
 
 
-@program
-def from_guesses(system: System, guesses: Float[Array, "starts unknowns"], keep_support: Array) -> tuple[Policy, Array]:
+def _from_guess(system: System, guess: Float[Array, " unknowns"], keep_support: Array) -> tuple[Policy, Array]:
+    def equations(point: Array) -> Array:
+        return system.equations(point, signs=jnp.where(jnp.where(keep_support, guess, point) > 0, 1, -1))
+
+    root = approach_root(equations, guess, 20)
+    return system.policy(root.point), abs(jnp.diagonal(jax.scipy.linalg.lu_factor(root.jacobian)[0])).min() < 1e-6
+
+
+_from_large_guess = on_xla(_from_guess)
+
+
+def from_guesses(system: System, guesses: np.ndarray, keep_support: np.ndarray) -> tuple[Rows, np.ndarray]:
     """Candidates, and whether the equations are singular there. It finds unstable equilibria too, from nearby."""
-
-    def one(guess: Array, keep_support: Array) -> tuple[Policy, Array]:
-        def equations(point: Array) -> Array:
-            return system.equations(point, signs=jnp.where(jnp.where(keep_support, guess, point) > 0, 1, -1))
-
-        root = approach_root(equations, guess, 20)
-        return system.policy(root.point), abs(jnp.diagonal(jax.scipy.linalg.lu_factor(root.jacobian)[0])).min() < 1e-6
-
-    return jax.vmap(one)(guesses, keep_support)
+    if guesses.shape[1] <= _MOST_IN_LANES:
+        return for_rows(_from_guess, (system,), guesses, keep_support)
+    found = [_from_large_guess(system, *pair) for pair in zip(guesses, keep_support, strict=True)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *found)
 
 
-@program
+@on_xla
 def _linearised(system: System, point: Array) -> tuple[Array, Array]:
     return system.jacobian(point, jnp.zeros(()), jnp.ones(system.shape))[:, :-1], system.equations(point)
 
@@ -105,7 +113,7 @@ def refined(system: System, point: np.ndarray) -> np.ndarray:
     return point
 
 
-@program
+@on_xla
 def along_curve(system: System, prior: Float[Array, "states width"]) -> Float[Array, " unknowns"]:
     """The end of the curve that starts at a random `prior`. In almost any game it lies next to an equilibrium."""
     game = system.game

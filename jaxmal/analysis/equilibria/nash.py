@@ -13,13 +13,14 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxmal.analysis.equilibria.complementarity import System, along_curve, from_guesses, refined
-from jaxmal.analysis.equilibria.regret import centred, is_negligible, regret_of_rows, rounding, values_per_step
+from jaxmal.analysis.equilibria.regret import regret_of_rows, rounding, values_per_step
 from jaxmal.analysis.equilibria.vertices import extreme_equilibria, extreme_symmetric_equilibria, resolved
 from jaxmal.analysis.faces import count_faces, faces, legal_masks, random_on
 from jaxmal.analysis.precision import in_float64
-from jaxmal.analysis.programs import in_batches, program
+from jaxmal.analysis.programs import compiled, for_rows
 from jaxmal.analysis.rows import Rows, distinct, flattened, joined
 from jaxmal.analysis.tables import counted, policy_columns, table
+from jaxmal.backend.threads import progress
 from jaxmal.core.checks import as_count
 from jaxmal.games.base import Game
 from jaxmal.games.normal_form import PopulationGame
@@ -65,7 +66,7 @@ def _result(game: Game, policy: Rows, complete: bool, degenerate: bool = False, 
     flat = flattened(policy)
     order = np.lexsort([*-flat.round(9).T[::-1], (flat > 0).sum(-1)])
     policy = tuple(x[order] for x in policy)
-    regret = regret_of_rows(game, policy)
+    regret = regret_of_rows(game, policy)[0]
     best = float(regret.max(-1).min(initial=best))
     return Equilibria(as_users_see(game, policy), regret, complete, degenerate, best, Labels.of(game))
 
@@ -100,10 +101,7 @@ def _pure(game: Game) -> Rows:
             np.asarray(game.stage_rewards(k))[0][np.ix_(*(plan[:, 0] for plan in plans))] for k in range(len(plans))
         ]
     else:
-        value_of = functools.partial(_values, game, plans)
-        values = in_batches(
-            value_of, min(math.prod(shape), 2**20 // game.num_states**2 + 1), np.arange(math.prod(shape))
-        ).T.reshape(-1, *shape)
+        values = for_rows(_values, (game, plans), np.arange(math.prod(shape))).T.reshape(-1, *shape)
 
     def stable(player: int) -> np.ndarray:
         best = values[player].max(player, keepdims=True)
@@ -113,19 +111,12 @@ def _pure(game: Game) -> Rows:
     return tuple(np.eye(count)[plan[rows]] for count, plan, rows in zip(game.num_actions, plans, chosen, strict=True))
 
 
-@program
-def _values(game: Game, plans: list[Array], indices: Array) -> Array:
-    def one(index: Array) -> Array:
-        rows = jnp.unravel_index(index, tuple(map(len, plans)))
-        play = Play(
-            game.centred(),
-            tuple(jax.nn.one_hot(plan[row], n) for plan, row, n in zip(plans, rows, game.num_actions, strict=True)),
-        )
-        # A discounted best reply is best from every state at once, and so in their mean.
-        weights = game.initial_states() if game.discount_of(0) is None else 1 / game.num_states
-        return (weights * values_per_step(play)).sum(-1)
-
-    return jax.vmap(one)(indices)
+def _values(game: Game, plans: list[Array], index: Array) -> Array:
+    choices = zip(plans, jnp.unravel_index(index, tuple(map(len, plans))), game.num_actions, strict=True)
+    play = Play(game.centred(), tuple(jax.nn.one_hot(plan[row], count) for plan, row, count in choices))
+    # A discounted best reply is best from every state at once, and so in their mean.
+    weights = game.initial_states() if game.discount_of(0) is None else 1 / game.num_states
+    return (weights * values_per_step(play)).sum(-1)
 
 
 @in_float64
@@ -164,7 +155,7 @@ def _discounts(game: Game) -> np.ndarray:
 
 
 def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilibria:
-    system = System(centred(game), _discounts(game))
+    system = System(compiled(type(game).centred)(game), _discounts(game))
     size = math.prod(system.shape)
     if size > MAX_UNKNOWNS:
         raise ValueError(f"game has {size:,} probabilities and values to solve for, but the limit is {MAX_UNKNOWNS:,}.")
@@ -174,8 +165,7 @@ def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilib
     starts = starts or (
         min(20 * size**2, 2**25 // size**3 + 64) if game.num_states == 1 else 2**15 // size**2 * (size <= 32)
     )
-    batch = int(np.clip(min(starts, 2**20 // size**2), 1, 64))
-    solve = functools.partial(in_batches, functools.partial(from_guesses, system), batch)
+    solve = functools.partial(from_guesses, system)
     found = [solve(*_guesses(game, starts, rng))] if starts else []
     if game.num_states == 1 or _pure_policies(game) <= 2**8:
         pure = _pure(game)
@@ -184,14 +174,15 @@ def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilib
     scored = [_scored(game, *each) for each in found]
 
     def ends() -> Iterator[np.ndarray]:
-        for _ in range(_MOST_CURVES):
-            yield (end := np.asarray(along_curve(system, 0.5 + rng.random(system.shape))))
-            yield refined(system, end)
+        with progress("curve", _MOST_CURVES) as bar:
+            for _ in range(_MOST_CURVES):
+                bar.update()
+                yield (end := np.asarray(along_curve(system, 0.5 + rng.random(system.shape))))
+                yield refined(system, end)
 
     for end in ends():
         scored.append(_scored(game, *solve(end[None], np.zeros(1, bool))))
-        policy, singular, regret = joined(*scored)
-        accepted = is_negligible(game, policy, regret, ACCEPTED_REGRET)
+        policy, singular, regret, accepted = joined(*scored)
         if accepted.any():
             break
 
@@ -206,12 +197,12 @@ def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilib
     )
 
 
-def _scored(game: Game, policy: Rows, singular: np.ndarray) -> tuple[Rows, np.ndarray, np.ndarray]:
+def _scored(game: Game, policy: Rows, singular: np.ndarray) -> tuple[Any, ...]:
     flat = flattened(policy)
     rows = np.flatnonzero(np.isfinite(flat).all(-1))
     rows = rows[np.unique(flat[rows].round(10), axis=0, return_index=True)[1]]
     policy = tuple(x[rows] for x in policy)
-    return policy, singular[rows], regret_of_rows(game, policy)
+    return policy, singular[rows], *regret_of_rows(game, policy, ACCEPTED_REGRET)
 
 
 def _guesses(game: Game, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxmal.analysis.programs import in_batches, program
+from jaxmal.analysis.programs import for_rows
 from jaxmal.analysis.rows import Rows
 from jaxmal.core.arrays import best_value, einsum
 from jaxmal.games.base import Game, Policy
@@ -43,44 +43,29 @@ def regrets(play: Play) -> Float[Array, " players"]:
     return jnp.maximum((game.initial_states() * gains).sum(-1) if game.discount_of(0) is None else gains.max(-1), 0)
 
 
-@program
-def _regrets(game: Game, policy: Rows) -> Array:
-    return jax.vmap(lambda policy: regrets(Play(game, policy)))(policy)
+def _judged(game: Game, policy: Policy) -> tuple[Array, Array]:
+    sizes = jnp.stack([abs(game.centred().stage_rewards(k)) for k in range(game.num_players)], -1)
+    return regrets(Play(game, policy)), Play(game, policy).average(sizes).max(0)
 
 
-def regret_of_rows(game: Game, policy: Rows | Policy) -> Float[np.ndarray, "rows players"]:
-    return in_batches(functools.partial(_regrets, game), 16 if game.num_states < 10 else 2, policy)
+def regret_of_rows(
+    game: Game, policy: Rows, share: float = 0.0
+) -> tuple[Float[np.ndarray, "rows players"], np.ndarray]:
+    """Also whether each row's regrets are below a share of the size of its payoffs, in the state where that is largest.
 
-
-@program
-def centred(game: Game) -> Game:
-    return game.centred()
+    Measured against all payoffs, a huge penalty on an action that nobody takes would excuse any regret.
+    """
+    regret, stakes = for_rows(_judged, (game,), policy)
+    return regret, (regret <= share * stakes + rounding(game)).all(-1)
 
 
 def payoff_ranges(game: Game) -> Float[np.ndarray, " players"]:
-    return np.array([np.ptp(np.asarray(array)) or 1 for array in centred(game).reward_arrays])
+    return np.array([np.ptp(np.asarray(array)) or 1 for array in game.reward_arrays])
 
 
 def rounding(game: Game) -> Float[np.ndarray, " players"]:
     """The error that a player's values may have whatever the policy."""
     return 4e-15 * payoff_ranges(game)
-
-
-def is_negligible(
-    game: Game, policy: Rows | Policy, regret: Float[np.ndarray, "rows players"], share: float
-) -> np.ndarray:
-    """Whether each row's regrets are below a share of the size of its payoffs, in the state where that is largest.
-
-    Measured against all payoffs, a huge penalty on an action that nobody takes would excuse any regret.
-    """
-    return (regret <= share * in_batches(functools.partial(_stakes, game), 16, policy) + rounding(game)).all(-1)
-
-
-@program
-def _stakes(game: Game, policy: Rows) -> Float[Array, "rows players"]:
-    game = game.centred()
-    sizes = jnp.stack([abs(game.stage_rewards(k)) for k in range(game.num_players)], -1)
-    return jax.vmap(lambda policy: Play(game, policy).average(sizes).max(0))(policy)
 
 
 def values_per_step(play: Play) -> Float[Array, "players states"]:

@@ -1,6 +1,5 @@
 """Following curves of rest points, and finding where they fold, split or change stability."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxmal.analysis.coordinates import Chart
-from jaxmal.analysis.programs import program
+from jaxmal.analysis.programs import compiled
 from jaxmal.analysis.rest_points.stability import (
     Linearisation,
     Spectrum,
@@ -20,7 +19,8 @@ from jaxmal.analysis.rest_points.stability import (
     with_smoothness,
 )
 from jaxmal.analysis.roots import OnCurve, step_along, value_and_jacobian
-from jaxmal.analysis.rows import take
+from jaxmal.analysis.rows import bisect, take
+from jaxmal.backend.threads import progress
 from jaxmal.core.fingerprints import Traced
 from jaxmal.run.team import Memories
 
@@ -30,7 +30,7 @@ _MOST_POINTS = 50_000
 _VANISHING = 1e-9
 
 
-@functools.partial(program, static_argnums=0)
+@compiled
 def advance_along(
     family: Traced,
     constants: Any,
@@ -88,7 +88,8 @@ class Tracker:
     def step(
         self, setting: tuple[Memories, float], point: np.ndarray, direction: np.ndarray, length: float
     ) -> BranchPoint:
-        curve, valid, here = jax.device_get(self._advance(*setting, point, direction, float(length)))
+        curve, valid, here = self._advance(*setting, point, direction, float(length))
+        self._bar.update()
         finite = np.isfinite(here.jacobian).all() and np.isfinite(curve.tangent).all()
         curve = curve._replace(sound=curve.sound & finite)
         return BranchPoint(
@@ -96,6 +97,10 @@ class Tracker:
         )
 
     def explore(self) -> None:
+        with progress("point") as self._bar:
+            self._explore()
+
+    def _explore(self) -> None:
         while self.seeds:
             anchor, pace, point, direction, length = self.seeds.pop(0)
             setting = anchor, pace
@@ -161,16 +166,14 @@ class Tracker:
     def _mark(self, setting: Any, before: BranchPoint, after: BranchPoint) -> BranchPoint:
         """Locate the change of stability between two points, and queue any side branch."""
         (point, tangent, *_), at = before.curve, after
-        low, high = 0.0, float((after.curve.point - point) @ tangent)
-        for _ in range(24):
-            trial = self.step(setting, point, tangent, (low + high) / 2)
-            if not np.isfinite(trial.spectrum.relative.real).any():
-                break
-            low, high, at = (
-                ((low + high) / 2, high, trial)
-                if trial.spectrum.rising == before.spectrum.rising
-                else (low, (low + high) / 2, trial)
-            )
+
+        def is_before(share: np.ndarray) -> bool:
+            nonlocal at
+            trial = self.step(setting, point, tangent, share * (after.curve.point - point) @ tangent)
+            at = trial if (finite := np.isfinite(trial.spectrum.relative.real).any()) else at
+            return bool(finite) and trial.spectrum.rising == before.spectrum.rising
+
+        bisect(is_before, (), 24)
         critical = np.argmin(abs(at.spectrum.relative.real))
         turned = before.curve.tangent[-1] * after.curve.tangent[-1] < 0
         kind = "hopf" if abs(at.spectrum.relative[critical].imag) > 1e-3 else "fold" if turned else "branch"

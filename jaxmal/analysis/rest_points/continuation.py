@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.coordinates import Chart, autonomous
+from jaxmal.analysis.coordinates import Chart, autonomous, prepared
 from jaxmal.analysis.precision import in_float64, widened
-from jaxmal.analysis.programs import program
+from jaxmal.analysis.programs import compiled
 from jaxmal.analysis.rest_points.branches import BranchPoint, Tracker, advance_along
 from jaxmal.analysis.rest_points.search import search
 from jaxmal.analysis.rest_points.sliding import advance_on_tie, symmetric_sliding_points
@@ -63,13 +63,13 @@ class Continuation:
         )
 
 
-@program
+@compiled
 def _compressed(team: Team, anchor: Memories, y: Array) -> Array:
     chart = Chart(team, anchor)
     return jnp.where(chart.in_logs, jnp.arcsinh(y), y / chart.units)
 
 
-@program
+@compiled
 def _widened(team: Team, anchor: Memories, entering: Array) -> Memories:
     return Chart(team, anchor).widened(entering)
 
@@ -95,13 +95,18 @@ def continuation(
 
     def team_at(parameter: Any) -> Any:
         dynamics, game = widened(tuple(problem(parameter)))
-        return autonomous(dynamics, game, "continuation", discrete).prepared()
+        return autonomous(dynamics, game, "continuation", discrete)
 
-    family, constants = Traced.of(team_at, ends[0], lifts=lambda _: True)
-    advance = functools.partial(advance_along, family, *(given := jax.device_put((constants, ends))))
-    teams = {share: team_at(jnp.asarray(ends[0] + share * (ends[1] - ends[0]))) for share in (0.0, 1.0, 0.4817)}
+    family, constants = Traced.of(lambda parameter: team_at(parameter).prepared(), ends[0], lifts=lambda _: True)
+    advance = functools.partial(advance_along, family, constants, ends)
+    teams = {
+        share: prepared(team_at(jax.device_put(ends[0] + share * (ends[1] - ends[0])))) for share in (0.0, 1.0, 0.4817)
+    }
     tracker = Tracker(advance, functools.partial(_widened, teams[0.0]), as_map := teams[0.0].discrete)
-    sliding, unit = Tracker(functools.partial(advance_on_tie, family, *given), lambda pair, _: pair, False), 0.0
+    sliding, unit = (
+        Tracker(functools.partial(advance_on_tie, family, constants, ends), lambda pair, _: pair, False),
+        0.0,
+    )
     for share, team in teams.items():
         found = search(team, base, interior, None, 0)
         for row in np.flatnonzero(~found.continuum):

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -12,12 +11,13 @@ from jaxmal.analysis.faces import legal_masks, random_on
 from jaxmal.analysis.programs import for_rows
 from jaxmal.analysis.roots import value_and_jacobian
 from jaxmal.analysis.rows import Rows, joined, take
+from jaxmal.analysis.stretches import anchor, stretch
+from jaxmal.core.axes import replace
 from jaxmal.games.base import Policy
-from jaxmal.games.policies import as_users_see, with_state_axis
-from jaxmal.run.solve import solve
+from jaxmal.games.policies import with_state_axis
+from jaxmal.run.ode.flow import Limits
 from jaxmal.run.starts import as_start, plain
-from jaxmal.run.team import Team, overlay
-from jaxmal.run.trajectory import QValues
+from jaxmal.run.team import Team
 
 # Forward runs go on in stretches, each this much longer than the last, while one takes no more than so many steps.
 _STRETCHES, _GROWTH, _MOST_STEPS = 9, 8.0, 400
@@ -117,15 +117,17 @@ class Guesser:
 
     def after_runs(self, starts: Rows, pace: float) -> Guesses:
         """Where runs are when they have settled, or when going on would take too many steps."""
-        ends, going = tuple(map(np.array, starts)), np.ones(len(starts[0]), bool)
+        flow = replace(self.team, discrete=False, for_jacobians=False)
+        ends, memories, rows = (
+            tuple(map(np.array, starts)),
+            for_rows(anchor, (self.team,), starts)[0],
+            np.arange(len(starts[0])),
+        )
         for length in _GROWTH ** np.arange(_STRETCHES) / pace:
-            pairs = zip(self.team.rules, as_users_see(self.game, ends), strict=True)
-            state = [QValues(x) if rule.keeps_q else x for rule, x in pairs]
-            options: Any = {"rtol": 1e-6, "atol": 1e-6, "max_steps": _MOST_STEPS, "throw": False}
-            run = jax.device_get(solve(self.team.rules, self.game, state, [0, length], **options))
-            going &= run.ok
-            for end, path in zip(ends, overlay(run.q, run.policy), strict=True):
-                end[going] = with_state_axis(self.game, path[:, -1])[going]
-            if not going.any():
+            reached = for_rows(stretch, (flow, length, Limits(1e-6, 1e-6, np.int32(_MOST_STEPS))), memories)
+            rows, memories, observed = take((rows, reached.memories, reached.observed), reached.status == 0)
+            for end, array in zip(ends, observed, strict=True):
+                end[rows] = array
+            if not len(rows):
                 break
         return self.around(ends)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.coordinates import Chart, autonomous
-from jaxmal.analysis.equilibria.regret import is_negligible, regret_of_rows
+from jaxmal.analysis.coordinates import Chart, autonomous, prepared
+from jaxmal.analysis.equilibria.regret import regret_of_rows
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rest_points.search import search
 from jaxmal.analysis.rest_points.sliding import symmetric_sliding_points
@@ -123,7 +123,7 @@ def rest_points(
         discrete: whether to study the map or the flow. By default a model is studied as it is defined.
     """
     team = autonomous(dynamics, game, "rest_points", discrete)
-    found = search(team.prepared(), base, interior, starts, seed)
+    found = search(prepared(team), base, interior, starts, seed)
     points = [take(found.linearisation, row) for row in range(len(found.continuum))]
     spectra = [spectrum(point, team.discrete) for point in points]
     policy, q, extra = found.linearisation.policy, found.linearisation.q, 0
@@ -131,7 +131,7 @@ def rest_points(
         extra, players = len(sliding.share), game.num_players
         policy, q = joined((policy, q), ((sliding.policy,) * players, (sliding.q,) * players))
         spectra += [Spectrum(*np.full((3, sum(game.num_actions)), np.nan))] * extra
-    nash = is_negligible(game, policy, regret_of_rows(game, policy), 1e-7)
+    nash = regret_of_rows(game, policy, 1e-7)[1]
     return RestPoints(
         as_users_see(game, policy),
         as_users_see(game, q),

@@ -23,6 +23,7 @@ from jaxmal.analysis.rest_points.stability import (
     with_smoothness,
 )
 from jaxmal.analysis.rows import Rows, distinct, distinct_masks, flattened, joined, take
+from jaxmal.analysis.stretches import anchor
 from jaxmal.core.checks import as_count
 from jaxmal.games.policies import with_state_axis
 from jaxmal.run.team import Memories, Team
@@ -55,16 +56,11 @@ class _Roots(NamedTuple):
     linearisation: Linearisation
 
 
-def _anchor(team: Team, guess: Any) -> tuple[Memories, Array]:
-    chart = Chart.around(team, guess)
-    return chart.anchor, chart.origin
-
-
 def _descend(
-    team: Team, iterations: Array, damping: Array, anchor: Memories, y: Array, mask: Any, pace: Array
+    team: Team, iterations: Array, damping: Array, memories: Memories, y: Array, mask: Any, pace: Array
 ) -> tuple[Linearisation, Array]:
     """Where a search ends, and whether that is a rest point. With no iterations it only linearises."""
-    chart = Chart(team, anchor)
+    chart = Chart(team, memories)
     # A policy that is not in logarithms is held on its face here, where its field may have a kink.
     free = chart.by_part(lambda *_: 1.0, lambda player, _: mask[player] | (iterations == 0), lambda *_: 1.0)
     root = chart.approach_rest(y, pace, iterations, free, damping)
@@ -81,7 +77,7 @@ def _paces(points: Linearisation) -> np.ndarray:
 
 def _roots(team: Team, guesses: Guesses, damping: float = _NEAR) -> tuple[_Roots, float]:
     """Also the greatest rate of change among the guesses."""
-    anchors, y = for_rows(_anchor, (team,), guesses.arrays)
+    anchors, y = for_rows(anchor, (team,), guesses.arrays)
 
     def descend(rows: np.ndarray, y: np.ndarray, iterations: int = 0, pace: Any = 1.0) -> Any:
         starts = take(anchors, rows), y, take(guesses.masks, rows), np.broadcast_to(pace, y.shape)

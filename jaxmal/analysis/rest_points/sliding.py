@@ -1,6 +1,5 @@
 """Symmetric rest points of ε-greedy learners on a tie, where all players flip together between two actions."""
 
-import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.programs import for_rows, program
+from jaxmal.analysis.programs import compiled, for_rows
 from jaxmal.analysis.rest_points.stability import Linearisation
 from jaxmal.analysis.roots import Vector, approach_root, step_along
 from jaxmal.analysis.rows import distinct, take
@@ -82,7 +81,7 @@ def symmetric_sliding_points(team: Team) -> SlidingPoints | None:
     return take(found, distinct(found.policy[:, 0], 1e-6)[0])
 
 
-@functools.partial(program, static_argnums=0)
+@compiled
 def advance_on_tie(
     family: Traced,
     constants: Any,

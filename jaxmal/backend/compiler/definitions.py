@@ -59,6 +59,16 @@ def _lu(matrix: Array) -> tuple[Array, Array, Array]:
     return matrix, pivots, order
 
 
+def _permutation(pivots: Array, *, permutation_size: int) -> Array:
+    def swap(order: Array, k: Array) -> tuple[Array, None]:
+        pivot = row(pivots, k)
+        return with_row(with_row(order, pivot, row(order, k)), k, row(order, pivot)), None
+
+    if pivots.ndim > 1:
+        return jax.vmap(functools.partial(_permutation, permutation_size=permutation_size))(pivots)
+    return jax.lax.scan(swap, *(jnp.arange(count, dtype=np.int32) for count in (permutation_size, len(pivots))))[0]
+
+
 def _triangular_solve(
     a: Array, b: Array, *, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool, **_: Any
 ) -> Array:
@@ -84,6 +94,7 @@ def _custom_linear_solve(*operands: Array, const_lengths: Any, jaxprs: Any) -> l
 DEFINITIONS: dict[str, Callable[..., Any]] = {
     "custom_linear_solve": _custom_linear_solve,
     "lu": functools.partial(_for_each_matrix, _lu),
+    "lu_pivots_to_permutation": _permutation,
     "sort": _sort,
     "triangular_solve": functools.partial(_for_each_matrix, _triangular_solve),
 }

@@ -1,0 +1,46 @@
+"""Going on with runs for a while, to see where they lead."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxmal.analysis.coordinates import Chart
+from jaxmal.backend import before
+from jaxmal.games.base import Policy
+from jaxmal.run.failures import then
+from jaxmal.run.iterate import next_memories
+from jaxmal.run.ode.flow import Limits
+from jaxmal.run.saving import Problem
+from jaxmal.run.solve import integrate
+from jaxmal.run.team import Memories, Team, overlay
+
+
+class Reached(NamedTuple):
+    memories: Memories
+    policy: Policy
+    observed: Policy  # Q-values, or else policies.
+    status: Any
+
+
+def anchor(team: Team, start: Any) -> tuple[Memories, Array]:
+    """The memories that each player's policy or Q-values stand for, and their coordinates."""
+    chart = Chart.around(team, start)
+    return chart.anchor, chart.origin
+
+
+def stretch(team: Team, length: Array, limits: Limits, memories: Memories) -> Reached:
+    """For a time, or a number of a map's steps."""
+    if team.discrete:
+        _, memories = jax.lax.while_loop(
+            lambda now: before(now[0], length),
+            lambda now: (now[0] + 1, next_memories(team, now[1], now[0])),
+            (jnp.zeros(()), memories),
+        )
+        status = jnp.int32(0)
+    else:
+        memories, status = integrate(team, memories, length, limits)
+    now, sound = team.at(0.0), Problem(team, None, None, None).observe(memories, length)[1]
+    policy = tuple(jnp.maximum(x, 0) for x in now.policy(memories))
+    return Reached(memories, policy, overlay(now.q(memories), policy), then(status, (False, sound)))
