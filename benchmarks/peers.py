@@ -1,5 +1,6 @@
 """Time single features beside the nearest alternative. Arguments select rows by substring."""
 
+import math
 import sys
 
 import diffrax
@@ -185,6 +186,31 @@ def collusion_in_225_states(runs, steps):
     )
 
 
+def leading_exponent():
+    game, loss, intensity, steps = jm.games.correlated_gaussian(KEY, 50, -0.5), 0.002, 0.07, 20_000
+    first, second = intensity * np.array(game.payoffs)
+
+    def looped():
+        u, v, du, dv, growth = np.zeros(50), np.zeros(50), np.cos(np.arange(50)), np.sin(np.arange(50)), 0.0
+        for step in range(steps):
+            x, y = np.exp(u - u.max()), np.exp(v - v.max())
+            x, y = x / x.sum(), y / y.sum()
+            dx, dy = x * (du - x @ du), y * (dv - y @ dv)
+            length = math.sqrt(dx @ dx + dy @ dy)
+            u, v = (1 - loss) * u + first @ y, (1 - loss) * v + x @ second
+            du, dv = ((1 - loss) * du + first @ dy) / length, ((1 - loss) * dv + dx @ second) / length
+            growth += math.log(length) * (step >= steps / 5)
+        return growth / (0.8 * steps)
+
+    def ours():
+        return jm.lyapunov_exponents(
+            jm.dynamics.Sarsa(loss, loss / intensity), game, jm.uniform_policy(game), steps, count=1
+        )
+
+    assert abs(ours()[0] - looped()) < 1e-3
+    return ours, looped, "a NumPy loop", 1
+
+
 def all_equilibria_of_ten_10x10_games():
     tables = np.random.default_rng(0).random((10, 2, 10, 10))
     ours = list(map(jm.NormalFormGame, tables))
@@ -211,6 +237,7 @@ TASKS = {
     "a user's learner": users_learner,
     "collusion in 225 states, 32 runs": lambda: collusion_in_225_states(32, 10**5),
     "collusion in 225 states, one run of 10⁶ steps": lambda: collusion_in_225_states(1, 10**6),
+    "leading Lyapunov exponent, 50×50, 20,000 steps": leading_exponent,
     "all equilibria of ten 10×10 games": all_equilibria_of_ten_10x10_games,
 }
 for name, task in TASKS.items():

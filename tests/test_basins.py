@@ -117,3 +117,25 @@ def test_a_memory_that_grows_for_ever_can_still_settle():
     mine, ours = (jm.basins(model, GAME, starts) for model in (MeanField(Scores()), Replicator()))
     assert mine.share.sum() == 1
     np.testing.assert_array_equal(mine.label, ours.label)
+
+
+@pytest.mark.parametrize(("temperature", "discount"), [(0.07, 0.5), (0.04, 0.0), (0.1, 0.999)])
+def test_runs_that_creep_while_their_fast_parts_rest_end_at_the_stable_points(temperature, discount):
+    game = jm.NormalFormGame.symmetric([[1.0, 0.0], [0.6, 0.5]])
+    model = jm.dynamics.MeanField(jm.learners.QLearning(0.1, jm.learners.Boltzmann(temperature), discount=discount))
+    starts = [jm.QValues(1 / (1 - discount) + 0.3 * x - 0.4) for x in jm.random_policy(game, KEY, 16)]
+    found, points = jm.basins(model, game, starts), jm.rest_points(model, game)
+    assert (found.label >= 0).all()
+    stable = points.policy[0][points.stability == "stable"]
+    assert abs(found.attractors[0][:, None] - stable).max(-1).min(-1).max() < 2e-5
+    ends = jm.solve(model, game, starts, [0, 3e7], rtol=1e-8, atol=1e-8, max_steps=10**7).final.policy[0]
+    close(found.attractors[0][found.label], ends, 1e-3)
+
+
+def test_a_rare_state_settles_long_after_the_others():
+    rewards = np.array([[[1.0, 0.0], [0.6, 0.5]]] * 2)
+    game = jm.MarkovGame((rewards, rewards.mT), np.broadcast_to([1 - 1e-6, 1e-6], (2, 2, 2, 2)), 0.5)
+    model = jm.dynamics.MeanField(jm.learners.QLearning(0.1, jm.learners.Boltzmann(1.0)))
+    found = jm.basins(model, game, list(map(jm.QValues, jm.random_policy(game, KEY, 8))))
+    assert found.share.tolist() == [1]
+    close(found.attractors, jm.rest_points(model, game).policy, 2e-5)

@@ -21,6 +21,7 @@ PAGES = [
 EXPECTED = {
     "reproduce_papers": (r"0.2770, 0.3489(?s:.*)state 1 +4 +5(?s:.*)(\(C,D\) → \(D,D\) → \(D,C\) *){2}", 11),
     "basin_sizes": ("", 1),
+    "chaos_map": (r"chaotic at [1-8] of 9", 1),
     "collusion": (r"0\.\d\d ±", 1),
     "cooperation_sweep": ("", 1),
     "design_by_gradient": (r"Before.* 0\.[0-5]\d*\nAfter.* (0\.[89]|1\.0)", 0),
@@ -68,7 +69,7 @@ def test_importing_loads_no_plotting_and_changes_no_setting():
 
 def test_the_examples_in_docstrings(float32):
     runner, names = doctest.DocTestRunner(), {"jax": jax, "jm": jm}
-    for name in jm.__all__:
-        for example in doctest.DocTestFinder(recurse=False).find(getattr(jm, name), name, globs=names):
+    for module, name in [(each, name) for each in (jm, jm.games) for name in each.__all__]:
+        for example in doctest.DocTestFinder(recurse=False).find(getattr(module, name), name, globs=names):
             runner.run(example)
     assert runner.tries and not runner.failures

@@ -1,5 +1,6 @@
 """Models that are defined as maps are studied as maps."""
 
+import jax
 import numpy as np
 import pytest
 import truth
@@ -87,3 +88,37 @@ def test_the_leading_exponents_are_those_of_the_whole_spectrum(discrete):
         close(found, expected[:count], 1e-3)
     with pytest.raises(ValueError, match="only 6 exponents"):
         jm.lyapunov_exponents(model, game, jm.uniform_policy(game), count=7)
+
+
+def test_the_leading_exponent_of_large_games_in_batches_under_jit_and_in_a_sweep():
+    start, losses, correlations = (np.full(50, 0.02),) * 2, np.array([0.005, 0.03]), np.array([-0.9, -0.4])
+
+    def leading(loss, correlation):
+        game = jm.games.correlated_gaussian(jax.random.key(0), 50, correlation)
+        return jm.lyapunov_exponents(jm.dynamics.Sarsa(loss, loss / 0.07), game, start, 20_000, count=1)[..., 0]
+
+    found = leading(losses[:, None], correlations)
+    for i, j in np.ndindex(2, 2):
+        payoffs = np.array(jm.games.correlated_gaussian(jax.random.key(0), 50, correlations[j]).payoffs)
+        close(np.corrcoef(payoffs.reshape(2, -1))[0, 1], correlations[j], 0.05)
+        close(found[i, j], truth.leading_exponent(*payoffs, losses[i], 0.07, 20_000), 1.5e-3)
+    assert found[0, 1] > 5e-4 and found[1, 0] < -2e-3
+    close(jax.jit(jax.vmap(leading, (None, 0)))(0.03, correlations), found[1], 1e-3)
+    swept = jm.sweep(lambda **point: {"leading": leading(**point)}, {"loss": losses, "correlation": correlations})
+    close(swept["leading"], found, 1.5e-3)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_illegal_actions_have_no_exponents(discrete):
+    rewards, transitions, _ = truth.random_arrays(0, (3, 2), 2)
+    legal = np.array([[1, 1, 0], [1, 1, 1]], bool), np.ones((2, 2), bool)
+    game, model = jm.MarkovGame(rewards, transitions, 0.5, legal=legal), jm.dynamics.Sarsa(0.1, 1.0)
+
+    def exponents(game):
+        return jm.lyapunov_exponents(model, game, jm.uniform_policy(game), 50_000, discrete=discrete)
+
+    point, traced = jm.rest_points(model, game, interior=True), jax.jit(exponents)(game)
+    expected = np.sort(np.log(abs(point.multipliers[0])) if discrete else point.eigenvalues[0].real)[::-1]
+    close(exponents(game), expected, 1e-4)
+    close(traced[:5], expected, 1e-4)
+    assert np.isnan(traced[5])

@@ -121,3 +121,18 @@ def finite_differences(function, point, step=1e-6):
     moves = step * np.eye(point.size).reshape(-1, *point.shape)
     slopes = [(np.asarray(function(point + move)) - np.asarray(function(point - move))) / (2 * step) for move in moves]
     return np.moveaxis(np.array(slopes), 0, -1).reshape(np.shape(slopes[0]) + point.shape)
+
+
+def leading_exponent(first, second, loss, intensity, steps):
+    """Of experience-weighted attraction from the uniform policy, after a fifth of the steps."""
+    u, v, growth = np.zeros(len(first)), np.zeros(len(first.T)), 0.0
+    du, dv = np.cos(np.arange(len(u))), np.sin(np.arange(len(v)))
+    for step in range(steps):
+        x, y = softmax(u), softmax(v)
+        dx, dy = x * (du - x @ du), y * (dv - y @ dv)
+        u, v = (1 - loss) * u + intensity * first @ y, (1 - loss) * v + intensity * x @ second
+        du, dv = (1 - loss) * du + intensity * first @ dy, (1 - loss) * dv + intensity * dx @ second
+        du, dv = du - du.mean(), dv - dv.mean()
+        length = np.sqrt(du @ du + dv @ dv)
+        du, dv, growth = du / length, dv / length, growth + np.log(length) * (step >= steps // 5)
+    return growth / (steps - steps // 5)

@@ -7,41 +7,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 from scipy.linalg import helmert
 
+from jaxmal.analysis.memories import holds_policy, with_logits
 from jaxmal.analysis.programs import compiled, evaluation_cost
 from jaxmal.analysis.roots import Approach, Vector, approach_root
-from jaxmal.core.arrays import Logits, expectation, normalise, quotient
-from jaxmal.core.axes import batch_shape, replace
-from jaxmal.core.checks import is_traced
-from jaxmal.core.derivatives import variation
+from jaxmal.core.arrays import Logits, expectation, is_logits
+from jaxmal.core.axes import batch_shape, overlay, replace
 from jaxmal.games.base import Game, Policy
-from jaxmal.games.chains import restart_rate
 from jaxmal.games.policies import check_game
 from jaxmal.games.replies import reward_scales
-from jaxmal.run.team import Memories, Team, overlay
+from jaxmal.run.team import Memories, Team
 
 # For one Jacobian. A game of 2×2 actions reaches it at about 175 states.
 MAX_JACOBIAN_COST = 4 * 10**9
 
 
-def _is_logits(node: Any) -> bool:
-    return isinstance(node, Logits)
-
-
 def _last(*arguments: Any) -> Any:
     return arguments[-1]
-
-
-def holds_policy(rule: Any, actions: int) -> bool:
-    """Whether the rule's memory is the policy itself, as it is for a policy of no special kind."""
-    example = np.arange(1, actions + 1) / (actions * (actions + 1) / 2)
-    if rule.keeps_q or getattr(jax.eval_shape(lambda x: rule.init(x), example), "shape", None) != example.shape:
-        return False
-    with jax.ensure_compile_time_eval():
-        memory = rule.init(jax.device_put(example))
-    return not is_traced(memory) and np.allclose(memory, example)
 
 
 def jacobian_cost(game: Game) -> int:
@@ -68,7 +52,7 @@ def autonomous(dynamics: Any, game: Game, caller: str, discrete: bool | None, ba
             f"{caller} needs the model's Jacobian, which here takes about {jacobian_cost(game):.0e} operations, "
             f"but the limit is {MAX_JACOBIAN_COST:.0e}. solve and simulate have no such limit."
         )
-    return replace(team, for_jacobians=True)
+    return replace(with_logits(team), for_jacobians=True)
 
 
 prepared = compiled(Team.prepared)
@@ -84,7 +68,7 @@ class Chart:
     def __init__(self, team: Team, memories: Memories, held: Policy | None = None) -> None:
         self.team, self.anchor = team.at(0.0), memories
         self.template = self.team.moving(memories)
-        self.origin, self._unravel = ravel_pytree(self.template)
+        self.origin, self.unravel = ravel_pytree(self.template)
         self.holds_policy = list(map(holds_policy, self.team.rules, team.game.num_actions))
         pairs = zip(self.team.rules, held or self.team.policy(memories), strict=True)
         self.held = tuple(x if (rule.keeps_q if held else rule.switches) else None for rule, x in pairs)
@@ -95,15 +79,15 @@ class Chart:
         return cls(team, team.at(0.0).init(arrays), held)
 
     def memories(self, y: Vector) -> Memories:
-        return overlay(self._unravel(y), self.anchor)
+        return overlay(self.unravel(y), self.anchor)
 
     def widened(self, entering: Bool[Array, " coordinates"]) -> Memories:
         """The anchor, with more actions on its face."""
 
         def one(part: Any, new: Any) -> Any:
-            return Logits(part.log, jnp.maximum(part.weight, new.log)) if _is_logits(part) else part
+            return Logits(part.log, jnp.maximum(part.weight, new.log)) if is_logits(part) else part
 
-        return jax.tree.map(one, self.anchor, self.memories(1.0 * entering), is_leaf=_is_logits)
+        return jax.tree.map(one, self.anchor, self.memories(1.0 * entering), is_leaf=is_logits)
 
     def policy(self, memories: Memories) -> Policy:
         return overlay(self.held, self.team.policy(memories))
@@ -114,12 +98,12 @@ class Chart:
         def one(player: int, moving: Any, part: Any, *others: Any) -> Any:
             if moving is None:
                 return None
-            if _is_logits(part):
+            if is_logits(part):
                 return jnp.broadcast_to(log(player, part, *(other.log for other in others)), part.log.shape)
             return jnp.broadcast_to((simplex if self.holds_policy[player] else free)(player, part, *others), part.shape)
 
         def is_part(node: Any) -> bool:
-            return node is None or _is_logits(node)
+            return node is None or is_logits(node)
 
         players = enumerate(zip(self.template, self.anchor, *trees, strict=True))
         return ravel_pytree([jax.tree.map(functools.partial(one, k), *parts, is_leaf=is_part) for k, parts in players])[
@@ -169,7 +153,7 @@ class Chart:
         def growth(_: int, part: Logits, log: Array, rate: Array) -> Array:
             return rate - expectation(part._replace(log=log).policy, rate)
 
-        return self.by_part(growth, _last, _last, self._unravel(y), motion)
+        return self.by_part(growth, _last, _last, self.unravel(y), motion)
 
     def excess(self, y: Vector) -> Vector:
         """How far each simplex is from being normalised. It is the same for all its coordinates."""
@@ -177,7 +161,7 @@ class Chart:
         def of_logs(_: int, part: Logits, log: Array) -> Array:
             return jax.nn.logsumexp(jnp.where(part.weight > 0, log, -jnp.inf), -1, keepdims=True)
 
-        return self.by_part(of_logs, lambda _, _part, x: x.sum(-1, keepdims=True) - 1, lambda *_: 0.0, self._unravel(y))
+        return self.by_part(of_logs, lambda _, _part, x: x.sum(-1, keepdims=True) - 1, lambda *_: 0.0, self.unravel(y))
 
     def pace(self, change: Vector, jacobian: Array) -> Array:
         """The model's rate of change near a point, by which to scale its equations."""
@@ -208,40 +192,6 @@ class Chart:
         slack = jnp.finfo(y.dtype).eps ** 0.6
         pairs = zip(self.policy(self.memories(y)), self.team.policy(self.memories(y)), strict=True)
         return jnp.array([((x > -slack) & (abs(x - actual) < slack)).all() for x, actual in pairs]).all()
-
-    def policy_jacobian(self, y: Vector, directions: Float[Array, "coordinates count"]) -> Array:
-        """The Jacobian times `directions`, with probabilities in place of their logarithms. It is finite on faces.
-
-        For a map it is that of the next point, and otherwise that of the velocity.
-        """
-        in_logs = self.in_logs
-        base = self.by_part(
-            lambda _, part, log: part._replace(log=log).policy + restart_rate(y), _last, _last, self._unravel(y)
-        )
-
-        def following(_: int, part: Logits, x: Array, rate: Array, log: Array) -> Array:
-            actual = part._replace(log=log).policy + variation(x)
-            growth = jnp.exp(rate - jax.lax.stop_gradient(rate.max(-1, keepdims=True)))
-            return x * quotient(growth, expectation(actual, growth))
-
-        def added(_: int, _part: Array, value: Array, change: Array, _actual: Array) -> Array:
-            return value + change
-
-        def field(point: Vector) -> Vector:
-            # The logarithms keep their true values, and vary as those of the floored probabilities.
-            varied = self.memories(jnp.where(in_logs, y + (point - base) / jnp.where(in_logs, base, 1), point))
-            shares, policy = self._unravel(point), list(self.policy(varied))
-            for player, parts in enumerate(shares):
-                for part in filter(_is_logits, jax.tree.leaves(parts, is_leaf=_is_logits)):
-                    policy[player] = normalise(part.log)
-            motion = self.team.motion(varied, 0.0, tuple(policy))
-            if self.team.discrete:
-                return self.by_part(following, added, added, shares, motion, self._unravel(y))
-            return self.by_part(
-                lambda _, _part, x, rate: x * (rate - expectation(x, rate)), _last, _last, shares, motion
-            )
-
-        return jax.vmap(lambda direction: jax.jvp(field, (base,), (direction,))[1], 1, 1)(directions)
 
     def simplex_numbers(self) -> Array:
         """Coordinates of one simplex share a number from 0. The others have −1."""

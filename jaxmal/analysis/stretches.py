@@ -1,5 +1,6 @@
 """Going on with runs for a while, to see where they lead."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +9,14 @@ from jaxtyping import Array
 
 from jaxmal.analysis.coordinates import Chart
 from jaxmal.backend import before
+from jaxmal.core.axes import overlay, replace
 from jaxmal.games.base import Policy
 from jaxmal.run.failures import then
 from jaxmal.run.iterate import next_memories
 from jaxmal.run.ode.flow import Limits
 from jaxmal.run.saving import Problem
 from jaxmal.run.solve import integrate
-from jaxmal.run.team import Memories, Team, overlay
+from jaxmal.run.team import Memories, Team
 
 
 class Reached(NamedTuple):
@@ -30,7 +32,7 @@ def anchor(team: Team, start: Any) -> tuple[Memories, Array]:
     return chart.anchor, chart.origin
 
 
-def stretch(team: Team, length: Array, limits: Limits, memories: Memories) -> Reached:
+def stretch(team: Team, length: Array, limits: Limits, memories: Memories, stiff: bool = False) -> Reached:
     """For a time, or a number of a map's steps."""
     if team.discrete:
         _, memories = jax.lax.while_loop(
@@ -40,7 +42,10 @@ def stretch(team: Team, length: Array, limits: Limits, memories: Memories) -> Re
         )
         status = jnp.int32(0)
     else:
-        memories, status = integrate(team, memories, length, limits)
+        memories, status = integrate(replace(team, for_jacobians=stiff), memories, length, limits, stiff)
     now, sound = team.at(0.0), Problem(team, None, None, None).observe(memories, length)[1]
     policy = tuple(jnp.maximum(x, 0) for x in now.policy(memories))
     return Reached(memories, policy, overlay(now.q(memories), policy), then(status, (False, sound)))
+
+
+stiff_stretch = functools.partial(stretch, stiff=True)

@@ -132,3 +132,7 @@ class Logits(NamedTuple):
             first = played[..., :1] & ((lead >= 0) | ~played[..., 1:])
         other = jnp.exp(jnp.minimum(jnp.where(first, -lead, lead), cap))
         return normalise(self.weight * jnp.where(jnp.concatenate([first, ~first], -1), 1, other))
+
+
+def is_logits(node: Any) -> bool:
+    return isinstance(node, Logits)

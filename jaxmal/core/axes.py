@@ -18,6 +18,15 @@ def flatten(tree: Any, is_leaf: Any = None) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_leaf)
 
 
+def is_none(node: Any) -> bool:
+    return node is None
+
+
+def overlay(partial: Any, whole: Any) -> Any:
+    """`whole`, with the parts that are not None in `partial` taken from there."""
+    return jax.tree.map(lambda new, old: old if new is None else new, partial, whole, is_leaf=is_none)
+
+
 def own_axes(rank: int | Callable[[Any, Any], int]) -> dict[str, Any]:
     """Metadata for a field whose arrays have `rank` axes of their own. Other fields hold scalars.
 

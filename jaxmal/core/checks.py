@@ -66,6 +66,10 @@ def as_numbers(name: str, value: Any) -> Any:
     return array.astype(real_dtype())
 
 
+class TooLargeError(ValueError):
+    """A problem is past a size limit."""
+
+
 def as_count(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
     """A whole number known before tracing. Floats such as 1e5 are accepted."""
     if is_traced(value):

@@ -62,6 +62,13 @@ class MeanField(Model):
     def tracks_small_values(self) -> bool:  # type: ignore[override]
         return self.learner.tracks_small_values
 
+    @property
+    def declared_rate(self) -> Any:
+        return self.learner.declared_rate
+
+    def rate_and_discount(self, game: Game, player: int) -> tuple[Array, Array]:
+        return self.learner.rate_and_discount(game, player)
+
     def bind(self, game: Game, player: int) -> "MeanField":
         return replace(self, learner=self.learner.bind(game, player))
 

@@ -70,6 +70,7 @@ class PiecewiseReplicator(StateGameReplicator):
     held: Any = eqx.field(default=None, kw_only=True, repr=False)
 
     continuous: ClassVar[bool] = True
+    jumps: ClassVar[bool] = True
 
     def prepare(self, game: Game, earlier: Sequence[Model]) -> "PiecewiseReplicator":
         reason = (

@@ -3,6 +3,7 @@
 from jaxmal.games.catalogue import (
     battle_of_the_sexes,
     common_interest,
+    correlated_gaussian,
     ecological_public_good,
     hawk_dove,
     matching_pennies,
@@ -20,6 +21,7 @@ from jaxmal.games.memory import with_memory
 __all__ = [
     "battle_of_the_sexes",
     "common_interest",
+    "correlated_gaussian",
     "ecological_public_good",
     "hawk_dove",
     "matching_pennies",

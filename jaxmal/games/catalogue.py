@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxmal.core.checks import as_count, as_real, enforce, positive
+from jaxmal.core.checks import as_count, as_real, enforce, positive, within
 from jaxmal.games.base import check_players, check_size
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.normal_form import NormalFormGame
@@ -153,6 +153,29 @@ def pricing(
     demand = jax.nn.softmax(jnp.stack(appeal), axis=0)[1:]
     payoffs = [(price - cost) * sold for price, sold in zip(charged, demand, strict=True)]
     return NormalFormGame(payoffs, action_names=[f"{price:.6g}" for price in grid])
+
+
+def correlated_gaussian(key: PRNGKeyArray, actions: int = 50, correlation: Any = 0.0) -> NormalFormGame:
+    """Standard normal payoffs, correlated between the two players in each joint action (Galla and Farmer, 2013).
+
+    Args:
+        key: it sets the first player's payoffs, whatever the correlation.
+        actions: of each player.
+        correlation: from −1, a zero-sum game, to 1, one of common interest.
+
+    Returns:
+        A game of two players, or a batch with the correlation's axes.
+
+    Example:
+        >>> first, second = jm.games.correlated_gaussian(jax.random.key(0), 3, -1.0).payoffs
+        >>> print((first == -second).all())
+        True
+    """
+    count, (correlation,) = as_count("actions", actions), _numbers(correlation=correlation)
+    check_size("The payoff table", 2 * count**2)
+    enforce([within("correlation", correlation, -1, 1)])
+    (first, other), correlation = jax.random.normal(key, (2, count, count)), _spread(correlation, 2)
+    return NormalFormGame((first, correlation * first + jnp.sqrt(1 - correlation**2) * other))
 
 
 def random_game(

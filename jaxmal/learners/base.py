@@ -1,6 +1,7 @@
 """The base class of sampled learning rules."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxmal.core.arrays import weighted_sum
+from jaxmal.core.axes import overlay
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play
 from jaxmal.learners.rule import Legal, Memory, Rule, is_change
@@ -100,6 +102,19 @@ class Learner(Rule):
 
         return jax.tree.map(mean, changes, memory, is_leaf=is_change)
 
+    def rate_and_discount(self, game: Game, player: int) -> tuple[Array, Array]:
+        if not self.keeps_q:
+            return super().rate_and_discount(game, player)
+        ones, actions = jnp.ones(count := game.num_actions[player]), jnp.arange(count, dtype=jnp.int32)[:, None]
+
+        def change(own: Array, ahead: Array) -> Array:
+            example = functools.partial(Transition.example, game, player, self.init(ahead * ones), ones, jnp.int32(0))
+            changes = self.mean_update(self.init(own * ones), jax.vmap(jax.vmap(example))(actions), ones[:, None])
+            return self.q_values(overlay(changes, self.init(0 * ones))).mean()
+
+        on_own, on_ahead = jax.jacfwd(change, (0, 1))(0.0, 0.0)
+        return jnp.where(on_own < 0, -on_own, 0), jnp.where(on_own < 0, -on_ahead / on_own, 0)
+
 
 class Visit(NamedTuple):
     """What a player knows on arriving in a state."""
@@ -123,6 +138,8 @@ class DelayedLearner(Learner):
 
 class Fixed(Learner):
     """`x′ = x`: a player who keeps the policy that it starts with. It can also stand in a tuple of dynamics."""
+
+    learns: ClassVar[bool] = False
 
     def update(self, memory: Memory, transition: Transition) -> Memory:
         return 0 * memory

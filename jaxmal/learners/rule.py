@@ -84,6 +84,8 @@ class Rule(Parametrised):
 
     # Whether the rule starts from `QValues` and not from a policy.
     keeps_q: ClassVar[bool] = False
+    # Whether the memory ever changes. If not, the analyses take it as given.
+    learns: ClassVar[bool] = True
     # Whether the rule's comparisons (`where`, `argmax`) are known to cause no jump. Otherwise `solve` has no gradient.
     continuous: ClassVar[bool] = False
     # Whether tiny probabilities have accurate velocities and can grow back, so that they need relative accuracy.
@@ -109,6 +111,14 @@ class Rule(Parametrised):
     def switches(self) -> bool:
         """Whether the policy jumps when two Q-values cross."""
         return any(part.switches for part in vars(self).values() if hasattr(part, "switches"))
+
+    @property
+    def declared_rate(self) -> Parameter | None:
+        return getattr(self, "learning_rate", None)
+
+    def rate_and_discount(self, game: Game, player: int) -> tuple[Array, Array]:
+        """As they show in an update of Q-values, whatever the rule calls them. They are 0 where nothing shows."""
+        return jnp.zeros(()), jnp.zeros(())
 
     def game_requirements(self, game: Game, player: int) -> Iterable[Requirement]:
         """Conditions on the game. It may also raise."""

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
 from jaxmal.backend import Mode, run_batch
-from jaxmal.core.axes import replace
+from jaxmal.core.axes import overlay, replace
 from jaxmal.core.checks import as_count, as_numbers, enforce, finite, is_traced, on_host, positive, real_dtype, within
 from jaxmal.core.closures import Closure
 from jaxmal.core.dataflow import Dependence, dependence
@@ -24,12 +24,13 @@ from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import Run, Status, then
 from jaxmal.run.ode.flow import Flow, Limits
 from jaxmal.run.ode.paths import follow
+from jaxmal.run.ode.rosenbrock import Rosenbrock
 from jaxmal.run.ode.sliding import Sliding, moves_off_a_tie
 from jaxmal.run.ode.smooth import Smooth
 from jaxmal.run.ode.switching import Switching
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import Start, as_start, begin, end
-from jaxmal.run.team import Memories, Team, like, overlay
+from jaxmal.run.team import Memories, Team, like
 from jaxmal.run.trajectory import Snapshot, Switches, Trajectory
 
 _DEFAULT_SOLVER = diffrax.Tsit5()
@@ -142,9 +143,9 @@ class _Solve(Run):
         return {**saved, "final": problem.final(end(team, flow.memories(last), ts[-1])), "switches": switches}, status
 
 
-def integrate(team: Team, memories: Memories, length: Array, limits: Limits) -> tuple[Memories, Array]:
+def integrate(team: Team, memories: Memories, length: Array, limits: Limits, stiff: bool) -> tuple[Memories, Array]:
     """One prepared run's memories after a time, and its status."""
-    stepper, options = _method(team, _DEFAULT_SOLVER, None)
+    stepper, options = (Rosenbrock, ()) if stiff else _method(team, _DEFAULT_SOLVER, None)
     (flow, y), zero = Flow.of(team, memories, jnp.zeros(()), 1.0, limits), jnp.int32(0)
     _, last, _, status = follow(
         stepper(flow, length, Mode.PLAIN, *options), y, zero, length[None], lambda *_: (0, zero)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
-from jaxmal.core.axes import record, replace
+from jaxmal.core.axes import is_none, overlay, record, replace
 from jaxmal.core.checks import Requirement, enforce
 from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.dynamics.base import Model
@@ -20,21 +20,12 @@ from jaxmal.games.base import Game, Policy
 from jaxmal.games.jacobians import JacobianPlay, has_many_states
 from jaxmal.games.play import Play
 from jaxmal.games.policies import check_game, one_per_player
-from jaxmal.learners.base import Fixed, Learner
+from jaxmal.learners.base import Learner
 from jaxmal.learners.rule import Memory, Rule
 from jaxmal.run.trajectory import QTables
 from jaxmal.run.user_code import Code, code_of, with_present_schedules
 
 Memories = tuple[Memory, ...]
-
-
-def is_none(node: Any) -> bool:
-    return node is None
-
-
-def overlay(partial: Any, whole: Any) -> Any:
-    """`whole`, with the parts that are not None in `partial` taken from there."""
-    return jax.tree.map(lambda new, old: old if new is None else new, partial, whole, is_leaf=is_none)
 
 
 def like(partial: Any, whole: Any) -> Any:
@@ -67,7 +58,7 @@ class Team:
     @classmethod
     def of_models(cls, dynamics: Any, game: Any, dtype: DTypeLike = np.float64) -> Self:
         rules = _per_player("dynamics", dynamics, check_game(game))
-        rules = tuple(MeanField(rule) if isinstance(rule, Fixed) else rule for rule in rules)
+        rules = tuple(MeanField(rule) if isinstance(rule, Learner) and not rule.learns else rule for rule in rules)
         for rule in rules:
             if not isinstance(rule, Model):
                 advice = "; wrap it in dynamics.MeanField, or use simulate" * isinstance(rule, Learner)
@@ -124,7 +115,7 @@ class Team:
 
     def learns(self, player: int) -> Bool[np.ndarray, " states"]:
         parts = list(self.rules[player].parts())
-        learns = np.full(self.game.num_states, not any(isinstance(part, Fixed) for part in parts))
+        learns = np.full(self.game.num_states, all(getattr(part, "learns", True) for part in parts))
         learns[[self.game.state_index(state) for part in parts for state in getattr(part, "frozen", ())]] = False
         return learns
 
@@ -191,24 +182,36 @@ class Team:
         """The parts of the memories that can move."""
         return like(jax.eval_shape(self.motion, memories, 0.0), memories)
 
+    def compares(self, memories: Memories, player: int) -> bool:
+        """Whether a player's motion may jump, other than where greedy actions change."""
+        rule, legal = self.rules[player], self.game.legal_actions(player)
+
+        def outputs(varied: Any) -> Any:
+            memory = overlay(varied[0], memories[player])
+            policy = None if rule.switches and rule.keeps_q else jax.vmap(rule.policy)(memory, legal)
+            return policy, rule.motion(memory, Play(self.game, varied[1]), player, 0.0)
+
+        return dependence(outputs, (self.moving(memories)[player], self.policy(memories))) == Dependence.JUMPS
+
     def refuse_unmarked_jumps(self, memories: Memories) -> None:
         """A derivative through a jump would silently drop the motion of its time."""
-        for player, (rule, moving) in enumerate(zip(self.rules, self.moving(memories), strict=True)):
-
-            def outputs(varied: Any, player: int = player, rule: Any = rule) -> Any:
-                memory = overlay(varied[0], memories[player])
-                policy = (
-                    None
-                    if rule.switches and rule.keeps_q
-                    else jax.vmap(rule.policy)(memory, self.game.legal_actions(player))
-                )
-                return policy, rule.motion(memory, Play(self.game, varied[1]), player, 0.0)
-
-            if not rule.continuous and dependence(outputs, (moving, self.policy(memories))) == Dependence.JUMPS:
+        for player, rule in enumerate(self.rules):
+            if not rule.continuous and self.compares(memories, player):
                 raise TypeError(
                     f"{self.kinds[player]} compares or rounds values, so its motion may jump, and a derivative through "
                     "a jump would be wrong. If its motion is continuous, set `continuous = True` in its class."
                 )
+
+    def jumps(self, memories: Memories) -> bool:
+        """Whether a field is known to jump: by its own word, or because it compares values and settles on faces."""
+
+        def settles(rule: Model, memory: Memory) -> bool:
+            return bool(jax.make_jaxpr(jax.vmap(rule.settle))(memory).eqns)
+
+        return any(
+            rule.switches or rule.jumps or (settles(rule, memory) and self.compares(memories, player))
+            for player, (rule, memory) in enumerate(zip(self.rules, memories, strict=True))
+        )
 
 
 @jax.jit

@@ -17,7 +17,7 @@ from jaxmal.learners.rule import Rule
 if TYPE_CHECKING:
     from jaxmal.run.team import Team
 
-_FLAGS = ["keeps_q", "switches", "continuous", "tracks_small_values", "multiplicative", "shift_invariant"]
+_FLAGS = "keeps_q learns switches jumps continuous tracks_small_values multiplicative shift_invariant"
 # Tracing these takes a whole model's time, so it is done only for a class that has its own.
 _COSTLY = ["motion", "payoffs", "payoff_tables", "mean_update", "mean_feedback"]
 
@@ -85,5 +85,5 @@ def code_of(team: "Team", dtype: np.dtype) -> Code | None:
             f"A method of {' or '.join(sorted(each.__name__ for each in classes))} reads a traced value from outside "
             "its class. Make that value a field of the rule."
         )
-    flags = tuple(getattr(part, name, None) for rule in team.rules for part in rule.parts() for name in _FLAGS)
+    flags = tuple(getattr(part, name, None) for rule in team.rules for part in rule.parts() for name in _FLAGS.split())
     return Code(traced, flags, traced.reads(0))

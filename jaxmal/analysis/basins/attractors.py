@@ -11,13 +11,15 @@ from jaxtyping import Array
 from scipy import sparse
 
 from jaxmal.analysis.basins.settling import Ends, Settler
+from jaxmal.analysis.memories import rates_and_discounts
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import Rows, distinct, flattened
 from jaxmal.analysis.tables import counted, policy_columns, studied, table
+from jaxmal.core.axes import overlay
 from jaxmal.core.checks import enforce, positive
 from jaxmal.games.base import Game
 from jaxmal.games.policies import check_game
-from jaxmal.learners.base import Fixed, Learner
+from jaxmal.learners.base import Learner
 from jaxmal.run.simulate import simulate
 from jaxmal.run.team import Team
 from jaxmal.run.trajectory import Labels
@@ -81,7 +83,7 @@ def basins(
     rules = dynamics if isinstance(dynamics, tuple | list) else (dynamics,)
     if horizon is not None:
         enforce([positive("horizon", horizon)])
-    if all(isinstance(rule, Learner) for rule in rules) and not all(isinstance(rule, Fixed) for rule in rules):
+    if all(isinstance(rule, Learner) for rule in rules) and any(rule.learns for rule in rules):
         policy, label = _sampled(dynamics, check_game(game, single="basins"), starts, horizon, key)
         discrete = None
     else:
@@ -121,8 +123,10 @@ def _numbered(keys: np.ndarray, decided: np.ndarray, radius: float) -> np.ndarra
 def _sampled(learner: Any, game: Game, starts: Any, horizon: float | None, key: Any) -> tuple[Rows, np.ndarray]:
     team = Team.of_learners(learner, game)
     if horizon is None:
-        rates = [rule.learning_rate for rule in team.at(0).rules if getattr(rule, "learning_rate", np.zeros(())).all()]
-        if not rates or team.schedules:
+        rates = [rule.declared_rate for rule in team.rules]
+        if any(rate is None for rate in rates):
+            rates = overlay(rates, [rate for rate, _ in rates_and_discounts(team)])
+        if team.schedules or not (rates := [rate for rate in rates if np.all(rate)]):
             raise ValueError(
                 "horizon is missing, and these learners have no constant learning rate from which to choose one."
             )

@@ -8,108 +8,158 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxmal.analysis.basins.survey import survey
+from jaxmal.analysis.basins.perturbations import Frame
+from jaxmal.analysis.basins.survey import pace_of
 from jaxmal.analysis.coordinates import Chart, autonomous, jacobian_cost
-from jaxmal.analysis.precision import in_float64
+from jaxmal.analysis.memories import generic
+from jaxmal.analysis.programs import compiled
 from jaxmal.backend import Mode, before, run_batch
-from jaxmal.core.axes import Whole, record
-from jaxmal.core.checks import as_count, enforce, positive, within
+from jaxmal.core.axes import record, replace
+from jaxmal.core.checks import as_count, as_numbers, enforce, is_traced, positive, satisfied, within
 from jaxmal.core.tables import row, with_row
-from jaxmal.dynamics import PiecewiseReplicator, Projection
 from jaxmal.games.base import Game
 from jaxmal.run.failures import Run, Status, then
 from jaxmal.run.ode.flow import Flow, Limits, Point
 from jaxmal.run.ode.paths import follow
 from jaxmal.run.ode.smooth import Smooth
-from jaxmal.run.starts import Start, as_start, begin
-from jaxmal.run.stepping import MAX_STEP, apply_change
-from jaxmal.run.team import Memories, Team, motion_at
+from jaxmal.run.saving import Problem
+from jaxmal.run.starts import as_start, begin
+from jaxmal.run.stepping import MAX_STEP
+from jaxmal.run.team import Memories, Team
 
-# For one Jacobian. A game of 2×2 actions reaches it at about 25 states.
+# For one step. With all exponents, a game of 2×2 actions reaches it at about 25 states.
 MAX_COST = 2 * 10**6
 _LEAST_MAP_STEPS = 20_000
 _LIMITS = Limits(1e-10, 1e-8, 10**7)
 
 
-@in_float64
 def lyapunov_exponents(
     dynamics: Any,
     game: Game,
     start: Any,
-    horizon: float | None = None,
+    horizon: ArrayLike | None = None,
     *,
-    transient: float = 0.2,
+    transient: ArrayLike = 0.2,
     count: int | None = None,
     discrete: bool | None = None,
-) -> Float[np.ndarray, "... exponents"]:
-    """The mean rates at which nearby paths part, from the largest down. The start may have leading axes.
+    throw: bool = True,
+) -> Float[Array | np.ndarray, "... exponents"]:
+    """The mean rates at which nearby paths part, from the largest down.
 
-    They are averaged over `horizon`, by default 2,000 times the model's time scale, after its first share `transient`.
-    Expect an error of about 1 / horizon on a path that keeps moving.
+    The game, the parameters and the start may have leading axes, and it works under `jit`, `vmap` and `sweep`.
 
     Args:
+        horizon: by default 2,000 times the model's time scale. Expect an error of about 1 / horizon on a path that
+            keeps moving.
+        transient: the first share of the horizon, which is left out of the mean.
         count: how many to give, which also sets the cost. By default it is all of them.
         discrete: whether to study the map or the flow. By default a model is studied as it is defined.
+        throw: if false, a failed run has NaN exponents instead of raising.
+
+    Returns:
+        Rates per unit of time, or per step of a map. Where traced or batched `legal` masks leave a game fewer
+        dimensions, the last are NaN.
+
+    Example:
+        >>> start = [0.9, 0.1], [0.9, 0.1]
+        >>> print(jm.lyapunov_exponents(jm.dynamics.Replicator(), jm.games.stag_hunt(), start, count=1).round(2))
+        [-1.]
     """
-    team = autonomous(dynamics, game, "lyapunov_exponents", discrete)
-    if any(rule.switches or isinstance(rule, PiecewiseReplicator | Projection) for rule in team.rules):
+    team = autonomous(dynamics, game, "lyapunov_exponents", discrete, batched=True)
+    example, legal = generic(team), getattr(game, "legal", None)
+    if legal is not None and not is_traced(legal) and all(mask.ndim == 2 for mask in legal):
+        example = replace(example, game=replace(example.game, legal=legal))
+    most = round(float(_dimension(example)))
+    if (count := most if count is None else as_count("count", count)) > most:
+        raise ValueError(f"count is {count}, but this model has only {most} exponents in this game.")
+    if horizon is None and (cost := jacobian_cost(game) * count / max(most, 1)) > MAX_COST:
         raise ValueError(
-            "lyapunov_exponents needs a continuous field, but this model's jumps; use its smooth counterpart."
+            f"Each of the many steps to the default horizon takes about {cost:.0e} operations in this game, but the "
+            f"limit is {MAX_COST:.0e}. Pass a horizon, or a smaller count; at a rest point, use its eigenvalues."
         )
-    if horizon is None and jacobian_cost(game) > MAX_COST:
-        raise ValueError(
-            f"Each of the many steps to the default horizon takes about {jacobian_cost(game):.0e} operations in "
-            f"this game, but the limit is {MAX_COST:.0e}. Pass a horizon; at a rest point, use its eigenvalues."
-        )
-    start, team = as_start(team, start), team.prepared()
-    pace, basis = survey(team)
-    horizon = max(2000 / pace, _LEAST_MAP_STEPS * team.discrete) if horizon is None else horizon
-    if (count := basis.shape[1] if count is None else as_count("count", count)) > basis.shape[1]:
-        raise ValueError(f"count is {count}, but this model has only {basis.shape[1]} exponents in this game.")
-    enforce([positive("horizon", horizon), within("transient", transient, 0, 0.99)])
-    # A generic frame has a share of every mode.
-    basis = basis @ np.linalg.qr(np.random.default_rng(0).normal(size=(basis.shape[1],) * 2))[0]
-    times = horizon * np.array([transient, 1.0])
-    if team.discrete:
-        enforce([within("horizon", horizon, 1, MAX_STEP)])
-        times = times.astype(np.int32)
-    return np.asarray(run_batch(_Exponents(count), (team, start, Whole((basis, times))), throw=True)[0])
+    times = None if horizon is None else as_numbers("horizon", horizon), as_numbers("transient", transient)
+    enforce(_requirements(team, *times))
+    problem = Problem(team, as_start(team, start), None, None, times)
+    return run_batch(_Exponents(count), problem, throw=throw, on_host=True)[0]
 
 
-Frame = Float[Array, "directions count"]
+def _requirements(team: Team, horizon: Any, transient: Any) -> list[Any]:
+    given = (
+        []
+        if horizon is None
+        else [within("horizon", horizon, 1, MAX_STEP) if team.discrete else positive("horizon", horizon)]
+    )
+    return [*given, within("transient", transient, 0, 0.99)]
+
+
+@compiled
+def _dimension(team: Team) -> Array:
+    uniform = [jnp.ones((team.game.num_states, count)) / count for count in team.game.num_actions]
+    return _directions(Chart.around(team.prepared(), uniform))
+
+
+def _directions(chart: Chart) -> Array:
+    numbers = chart.simplex_numbers()
+    # Each simplex that can move has one direction fewer than it has actions.
+    return chart.alive.sum() - (chart.alive & (numbers == jnp.arange(len(numbers))[:, None])).any(1).sum()
 
 
 def _orthonormal(frame: Frame) -> tuple[Frame, Array]:
     """By Gram and Schmidt. Also the length that was left of each column."""
+    units = frame.units[:, 0]
 
     def one(rows: Array, k: Array) -> tuple[Array, Array]:
-        length = jnp.maximum(jnp.linalg.norm(own := row(rows, k)), jnp.finfo(rows.dtype).tiny)
-        shares = jnp.where(jnp.arange(len(rows)) > k, rows @ (own / length), 0)
-        return with_row(rows - shares[:, None] * (own / length), k, own / length), length
+        length = jnp.linalg.norm(units * row(rows, k))
+        own = row(rows, k) * jnp.where(length > 0, 1 / length, 0)
+        shares = jnp.where(jnp.arange(len(rows)) > k, rows @ (units * own * units), 0)
+        return with_row(rows - shares[:, None] * own, k, own), jnp.maximum(length, jnp.finfo(rows.dtype).tiny)
 
-    rows, lengths = jax.lax.scan(one, frame.T, jnp.arange(frame.shape[1]))
-    return rows.T, lengths
+    rows, lengths = jax.lax.scan(one, frame.columns.T, jnp.arange(frame.columns.shape[1]))
+    return frame._replace(columns=rows.T), lengths
+
+
+def _squares(frame: Frame, chart: Chart) -> Array:
+    """The units keep these at 1: for each logarithm, the square of its probability and of its perturbations."""
+    squares = (frame.columns**2).sum(1) + frame.probabilities(chart)[:, 0] ** 2
+    return jnp.where(chart.in_logs & (squares > 0), squares, 1)
+
+
+def _rescaled(frame: Frame, chart: Chart) -> Frame:
+    squares = _squares(frame, chart)
+    return Frame(frame.y, frame.columns * jax.lax.rsqrt(squares)[:, None], frame.log_units + jnp.log(squares) / 2)
+
+
+def _weight(time: Array, times: Array) -> Array:
+    """The mean under these weights is the least-squares slope of the growth, which its two ends hardly sway."""
+    share = jnp.clip((time - times[0]) / (times[1] - times[0]), 0, 1)
+    return 6 * share * (1 - share) / (times[1] - times[0])
 
 
 @record
 @dataclasses.dataclass(frozen=True)
 class _FrameFlow(Flow):
-    """A path, an orthonormal frame that turns with its perturbations, and their logarithmic growth."""
+    """A path, an orthonormal frame that turns with its perturbations, and their mean growth."""
 
-    basis: Float[Array, "coordinates directions"]
+    times: Float[Array, " 2"]
 
     def field(self, t: Array, point: Point) -> Point:
-        (y, frame, _), chart = self.unravel(point), Chart(self.team, self.fixed)
-        pushed = self.basis.T @ chart.policy_jacobian(y, self.basis @ frame)
-        stretch = frame.T @ pushed
-        turn = frame @ (jnp.tril(stretch, -1) - jnp.tril(stretch, -1).T)
-        if frame.shape[1] < len(frame):
-            # What leads out of its span. Projecting twice keeps errors in the frame's lengths from growing.
-            outside = pushed - frame @ stretch
-            turn += outside - frame @ (frame.T @ outside)
-        return ravel_pytree((chart.velocity(y), turn, jnp.diagonal(stretch)))[0]
+        chart = Chart(self.team, self.fixed)
+        frame = self.unravel(point)[0].tangent(chart)
+        (_, pushed, _), growths = frame.pushed(chart)
+        columns, dual = frame.columns, (frame.units * frame.columns * frame.units).T
+        turn, stretch = pushed, jnp.diagonal(dual @ pushed)
+        # Each column loses what would stretch it, or turn it towards an earlier one. Doing that twice keeps errors in
+        # the frame's lengths and angles from growing.
+        for _ in range(2):
+            shares = dual @ turn
+            turn -= columns @ (jnp.triu(shares) + jnp.tril(shares, -1).T)
+        moves = (columns * turn).sum(1) + frame.probabilities(chart)[:, 0] ** 2 * growths
+        rescaling = jnp.where(chart.in_logs, moves / _squares(frame, chart), 0)
+        rates = Frame(chart.velocity(frame.y), turn - rescaling[:, None] * columns, rescaling)
+        return ravel_pytree((rates, _weight(t, self.times) * stretch))[0]
 
     def settle(self, y: Point) -> Point:
         return y
@@ -123,33 +173,51 @@ class _FrameFlow(Flow):
 class _Exponents(Run):
     count: int
 
-    def __call__(self, inputs: tuple[Team, Start, Whole], mode: Mode) -> tuple[Array, Array]:
-        team, start, (basis, times) = *inputs[:2], inputs[2].value
-        memories, status = begin(team, start, 0.0)
+    def check_derivative(self, first: bool) -> None:
+        raise TypeError("lyapunov_exponents has no derivative; on a chaotic path that would grow with the horizon.")
+
+    def __call__(self, problem: Problem, mode: Mode) -> tuple[Array, Array]:
+        team, (horizon, transient) = problem.prepared().team, problem.options
+        memories, status = begin(team, problem.start, 0.0)
+        if team.at(0.0).jumps(memories):
+            raise ValueError(
+                "lyapunov_exponents needs a continuous field, but this model's jumps; use its smooth counterpart."
+            )
         team.at(0.0).refuse_unmarked_jumps(memories)
-        growth, status = (_along_map if team.discrete else _along_flow)(
-            team, memories, status, basis, self.count, times
-        )
-        return jnp.sort(growth / (times[1] - times[0]))[::-1], status
+        status = then(status, (satisfied(_requirements(team, horizon, transient)), Status.BAD_TIMES))
+        if horizon is None:
+            horizon = jnp.clip(2000 / pace_of(team), *(_LEAST_MAP_STEPS, MAX_STEP) if team.discrete else (0, None))
+        team = replace(team, for_jacobians=self.count > sum(team.game.num_actions))
+        times, chart = (status == Status.OK) * horizon * jnp.array([transient, 1]), Chart(team, memories)
+        exists = jnp.arange(self.count) < _directions(chart)
+        # A generic frame has a share of every mode. Its first columns do not depend on the count.
+        columns = exists * np.random.default_rng(0).normal(size=(self.count, len(chart.origin))).T
+        frame = _rescaled(_orthonormal(Frame(chart.origin, columns, 0 * chart.origin).tangent(chart))[0], chart)
+        if team.discrete:
+            frame, rates = _along_map(chart, frame, times.astype(np.int32))
+            status = then(status, (jnp.isfinite(rates).all(), Status.NOT_FINITE))
+        else:
+            frame, rates, status = _along_flow(team, memories, frame, times, status)
+        last = chart.memories(frame.y)
+        status = then(status, (False, replace(problem, team=team).observe(last, horizon)[1]))
+        return -jnp.sort(jnp.where(exists, -rates, jnp.nan)), status
 
 
-def _along_flow(team: Team, memories: Memories, status: Array, basis: Array, count: int, times: Array) -> Any:
-    """The frame's logarithmic growth between two times, and the status."""
-    first, unravel = ravel_pytree((Chart(team, memories).origin, jnp.eye(basis.shape[1], count), jnp.zeros(count)))
-    flow = _FrameFlow(team, memories, jnp.zeros(()), 1.0, _LIMITS, unravel, basis)
+def _along_flow(team: Team, memories: Memories, frame: Frame, times: Array, status: Array) -> tuple[Any, ...]:
+    """The last frame, its rates of growth between two times, and the status."""
+    first, unravel = ravel_pytree((frame, jnp.zeros(frame.columns.shape[1])))
+    flow = _FrameFlow(team, memories, jnp.zeros(()), 1.0, _LIMITS, unravel, times)
     stepper = Smooth(flow, times[1], Mode.PLAIN, diffrax.Tsit5())
-    growth, *_, status = follow(stepper, first, status, times, lambda _, point: (unravel(point)[2], jnp.int32(0)))
-    return growth[1] - growth[0], status
+    _, last, _, status = follow(stepper, first, status, times[1:], lambda *_: (0, jnp.int32(0)))
+    return *unravel(last), status
 
 
-def _along_map(team: Team, memories: Memories, status: Array, basis: Array, count: int, times: Array) -> Any:
+def _along_map(chart: Chart, frame: Frame, times: Array) -> tuple[Frame, Array]:
     def step(carry: Any) -> Any:
-        time, memories, frame, growth = carry
-        chart = Chart(team, memories)
-        frame, lengths = _orthonormal(basis.T @ chart.policy_jacobian(chart.origin, basis @ frame))
-        memories = tuple(map(apply_change, memories, motion_at(team, memories, time)))
-        return time + 1, memories, frame, growth + jnp.where(time >= times[0], jnp.log(lengths), 0)
+        time, frame, growth, total = carry
+        (frame, lengths), weight = _orthonormal(frame.pushed(chart)[0]), _weight(time + 0.5, times)
+        return time + 1, _rescaled(frame, chart), growth + weight * jnp.log(lengths), total + weight
 
-    first = jnp.zeros_like(times[0]), memories, jnp.eye(basis.shape[1], count), jnp.zeros(count)
-    growth = jax.lax.while_loop(lambda carry: before(carry[0], times[1]), step, first)[-1]
-    return growth, then(status, (jnp.isfinite(growth).all(), Status.NOT_FINITE))
+    first = jnp.zeros_like(times[0]), frame, jnp.zeros(frame.columns.shape[1]), 0.0
+    _, frame, growth, total = jax.lax.while_loop(lambda carry: before(carry[0], times[1]), step, first)
+    return frame, growth / total

@@ -13,9 +13,9 @@ from jaxmal.analysis.coordinates import Chart, autonomous, prepared
 from jaxmal.analysis.programs import compiled, for_rows
 from jaxmal.analysis.rest_points.stability import NEGLIGIBLE, graded_spectrum
 from jaxmal.analysis.rows import Rows, distinct, flattened, take
-from jaxmal.analysis.stretches import Reached, anchor, stretch
+from jaxmal.analysis.stretches import Reached, anchor, stiff_stretch, stretch
 from jaxmal.backend.threads import progress
-from jaxmal.core.axes import batch_shape, replace
+from jaxmal.core.axes import batch_shape
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see, with_state_axis
 from jaxmal.games.replies import reward_scales
@@ -29,7 +29,8 @@ from jaxmal.run.team import Memories, Team
 # the steps are fixed.
 _FIRST_STRETCH, _HORIZON, _FIXED_HORIZON = 8.0, 1e16, 2e3
 # A run that needs more steps than this to double its time is taken to be cycling.
-_MOST_STEPS, _TOLERANCE = 1500, 1e-10
+_MOST_STEPS, _SHORT_WAY = 1500, 10.0
+_TOLERANCE, _STIFF_TOLERANCE = 1e-10, 1e-7
 _LEAST_MAP_STEPS = 10**4
 # A probability that changes by less while the time doubles stands still.
 _STILL = 1e-6
@@ -92,12 +93,24 @@ class Settler:
                 bar.update(count - len(active) - bar.n)
         return ends._replace(policy=as_users_see(self.game, ends.policy))
 
-    def _go_on(self, ends: Ends, rows: np.ndarray, memories: Memories, length: float) -> tuple[np.ndarray, Memories]:
-        """Note where the runs get to. It gives those that are still under way."""
+    def _stretch(self, memories: Memories, length: float) -> Reached:
         limits = Limits(_TOLERANCE, _TOLERANCE, np.int32(self.max_steps or (10**9 if self.greedy else 10**6)))
-        reached = for_rows(stretch, (replace(self.team, for_jacobians=False), length, limits), memories)
+        reached = for_rows(stretch, (self.team, length, limits), memories)
         if self.max_steps is None and not self.team.discrete and reached.status.any():
             report(reached.status)
+        if len(rows := np.flatnonzero(reached.status == Status.TOO_MANY_STEPS)):
+            # A run that needs many steps for a short way does not cycle. It creeps, while its fast parts are at rest.
+            rows = rows[for_rows(_unrest, (self.team,), take(memories, rows))[1] * length < _SHORT_WAY]
+        if len(rows):
+            limits = limits._replace(rtol=_STIFF_TOLERANCE, atol=_STIFF_TOLERANCE)
+            again = for_rows(stiff_stretch, (self.team, length, limits), take(memories, rows))
+            for old, new in zip(*map(jax.tree.leaves, (reached, again)), strict=True):
+                old[rows] = new
+        return reached
+
+    def _go_on(self, ends: Ends, rows: np.ndarray, memories: Memories, length: float) -> tuple[np.ndarray, Memories]:
+        """Note where the runs get to. It gives those that are still under way."""
+        reached = self._stretch(memories, length)
         rows, reached = take((rows, reached), reached.status == Status.OK)
         position = self.position(reached.observed)
         still = abs(position - ends.position[rows]).max(-1) < self.stillness
@@ -112,7 +125,7 @@ class Settler:
     def _judge(self, ends: Ends, rows: np.ndarray, reached: Reached, still: np.ndarray) -> None:
         """Note those of the runs that are not just slow, but at an attractor or bound for one."""
         memories, positions = reached.memories, ends.position[rows]
-        resting = still & (for_rows(_unrest, (self.team,), memories) < NEGLIGIBLE * self.pace)
+        resting = still & (for_rows(_unrest, (self.team,), memories)[0] < NEGLIGIBLE * self.pace)
         if self.keeps_q:
             roots, observed, bound = for_rows(_destination, (self.team, self.pace), memories)
             # A path that slides on a tie has no root.
@@ -143,17 +156,21 @@ class Settler:
         return np.hstack([np.ones((len(arrays[0]), 1)), *gaps]).min(-1) < self.stillness
 
 
-def _unrest(team: Team, memories: Memories) -> Array:
-    """The greatest change on an update: of a probability, of a Q-value, or upwards of a probability's logarithm.
+def _unrest(team: Team, memories: Memories) -> tuple[Array, Array]:
+    """The greatest change on an update, and in a unit of time.
 
-    Other memory, such as a count, may grow for ever.
+    That is of a probability, of a Q-value, or upwards of a logarithm. Other memory, such as a count, may grow for ever.
     """
-    chart = Chart(team, memories)
-    change = chart.change(chart.origin)
-    seen = jax.jvp(lambda y: chart.team.observed(chart.memories(y)), (chart.origin,), (change,))[1]
-    units = (scale if rule.keeps_q else 1 for rule, scale in zip(team.rules, reward_scales(team.game), strict=False))
-    growth = jnp.where(chart.on_face & chart.in_logs, change, 0).max()
-    return jnp.array([growth, *(abs(each).max() / unit for each, unit in zip(seen, units, strict=True))]).max()
+    chart, scales = Chart(team, memories), zip(team.rules, reward_scales(team.game), strict=False)
+    units = [scale if rule.keeps_q else 1 for rule, scale in scales]
+
+    def greatest(change: Array) -> Array:
+        seen = jax.jvp(lambda y: chart.team.observed(chart.memories(y)), (chart.origin,), (change,))[1]
+        growth = jnp.where(chart.on_face & chart.in_logs, change, 0).max()
+        return jnp.array([growth, *(abs(each).max() / unit for each, unit in zip(seen, units, strict=True))]).max()
+
+    frequency, change = chart.factors(chart.origin)
+    return tuple(jax.vmap(greatest)(jnp.stack([change, frequency * change])))
 
 
 def _destination(team: Team, pace: Array, memories: Memories) -> tuple[Memories, Any, Array]:

@@ -21,7 +21,7 @@ from jaxmal.analysis.programs import compiled, for_rows
 from jaxmal.analysis.rows import Rows, distinct, flattened, joined
 from jaxmal.analysis.tables import counted, policy_columns, table
 from jaxmal.backend.threads import progress
-from jaxmal.core.checks import as_count
+from jaxmal.core.checks import TooLargeError, as_count
 from jaxmal.games.base import Game
 from jaxmal.games.normal_form import PopulationGame
 from jaxmal.games.play import Play
@@ -158,7 +158,9 @@ def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilib
     system = System(compiled(type(game).centred)(game), _discounts(game))
     size = math.prod(system.shape)
     if size > MAX_UNKNOWNS:
-        raise ValueError(f"game has {size:,} probabilities and values to solve for, but the limit is {MAX_UNKNOWNS:,}.")
+        raise TooLargeError(
+            f"game has {size:,} probabilities and values to solve for, but the limit is {MAX_UNKNOWNS:,}."
+        )
     if starts is not None:
         as_count("starts", starts, most=2**25 // size)
     # Random starts seldom converge in many states, where the curves have to do the work.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmal.analysis.rows import Rows
+from jaxmal.core.checks import TooLargeError
 
 # The most vertices that a shape can have, times the facets. It admits 18×18.
 MAX_SIZE = 250_000_000
@@ -76,7 +77,7 @@ def vertices(payoffs: np.ndarray) -> Vertices:
     """
     rows, columns = payoffs.shape
     if _most_vertices(rows, columns) * (rows + columns) > MAX_SIZE:
-        raise ValueError(
+        raise TooLargeError(
             f"A game with {columns} and {rows} actions may have too many vertices for a complete list; the limit is "
             "about that of 18×18. Pass starts= to search instead."
         )

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jaxmal.analysis.coordinates import Chart
 from jaxmal.analysis.faces import legal_masks, random_on
+from jaxmal.analysis.memories import rates_and_discounts
 from jaxmal.analysis.programs import for_rows
 from jaxmal.analysis.roots import value_and_jacobian
 from jaxmal.analysis.rows import Rows, joined, take
@@ -71,8 +72,8 @@ class Guesser:
             if not rule.keeps_q:
                 weights = random_on(mask, self.rng) ** self.rng.choice([1, 1, 4], (len(mask), 1, 1))
                 return weights / weights.sum(-1, keepdims=True)
-            discount = getattr(rule.bind(self.game, player).learner, "discount", None)
-            low, span = (each / (1 - float(discount or 0)) for each in (rewards.min(), np.ptp(rewards) or 1))
+            discount = rates_and_discounts(self.team)[player][1]
+            low, span = (each / (1 - discount if discount < 1 else 1) for each in (rewards.min(), np.ptp(rewards) or 1))
             share = self.rng.random(mask.shape)
             return low + span * ((share + 2 * mask) / 3 if rule.switches else share)
 
@@ -117,7 +118,7 @@ class Guesser:
 
     def after_runs(self, starts: Rows, pace: float) -> Guesses:
         """Where runs are when they have settled, or when going on would take too many steps."""
-        flow = replace(self.team, discrete=False, for_jacobians=False)
+        flow = replace(self.team, discrete=False)
         ends, memories, rows = (
             tuple(map(np.array, starts)),
             for_rows(anchor, (self.team,), starts)[0],

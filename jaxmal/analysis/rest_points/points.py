@@ -18,6 +18,7 @@ from jaxmal.analysis.roots import implicit
 from jaxmal.analysis.rows import joined, take
 from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.backend import Mode, run_batch
+from jaxmal.core.axes import overlay
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import Run, Status, then
@@ -95,8 +96,11 @@ class _Root(Run):
         point, chart = root.point, Chart(team, memories)
         if mode != Mode.PLAIN:
             point = implicit(lambda u: chart.imbalance(u * chart.units, pace), point)
-        arrays = as_users_see(team.game, chart.team.observed(chart.memories(point * chart.units)))
-        return arrays, then(status, (found, Status.NO_REST_POINT))
+        memories = chart.memories(point * chart.units)
+        policy = tuple(jnp.where(x < 0, 0, x) for x in chart.team.policy(memories))
+        return as_users_see(team.game, overlay(chart.team.q(memories), policy)), then(
+            status, (found, Status.NO_REST_POINT)
+        )
 
 
 @in_float64

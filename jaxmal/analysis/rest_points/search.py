@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.coordinates import Chart, holds_policy, jacobian_cost
+from jaxmal.analysis.coordinates import Chart, jacobian_cost
 from jaxmal.analysis.equilibria.nash import nash_equilibria
 from jaxmal.analysis.equilibria.regret import payoff_ranges
 from jaxmal.analysis.faces import count_faces, faces
+from jaxmal.analysis.memories import holds_policy
 from jaxmal.analysis.programs import for_rows
 from jaxmal.analysis.rest_points.guesses import Guesser, Guesses
 from jaxmal.analysis.rest_points.stability import (
@@ -24,7 +25,7 @@ from jaxmal.analysis.rest_points.stability import (
 )
 from jaxmal.analysis.rows import Rows, distinct, distinct_masks, flattened, joined, take
 from jaxmal.analysis.stretches import anchor
-from jaxmal.core.checks import as_count
+from jaxmal.core.checks import TooLargeError, as_count
 from jaxmal.games.policies import with_state_axis
 from jaxmal.run.team import Memories, Team
 
@@ -88,8 +89,9 @@ def _roots(team: Team, guesses: Guesses, damping: float = _NEAR) -> tuple[_Roots
     for iterations in 20, 40:  # The pace near a root may be far from that at its guess.
         ends = descend(rows, ends.y, iterations, _paces(ends))[0]
     # Rounding errors are as large as the field is steep anywhere.
-    rows, ends = take((rows, ends), descend(rows, ends.y, 0, np.maximum(first.pace, ends.pace)[:, None])[1])
-    points = with_smoothness(*(descend(rows, ends.y + side * nudge(ends))[0] for side in (0, 1, -1)))
+    ends, at_rest = descend(rows, ends.y, 0, np.maximum(first.pace, ends.pace)[:, None])
+    rows, ends = take((rows, ends), at_rest)
+    points = with_smoothness(ends, *(descend(rows, ends.y + side * nudge(ends))[0] for side in (1, -1)))
     pace = np.nan_to_num(first.pace * first.frequency.max(-1)).max(initial=0) or 1
     return _Roots(take(anchors, rows), take(guesses.masks, rows), points), float(pace)
 
@@ -110,8 +112,11 @@ def search(team: Team, base: Any, interior: bool, starts: int | None, seed: int)
     # Wherever a run settles, the list has to hold that point. When play is cold, rest points lie near equilibria.
     simple = not game.has_states and game.num_players <= 2 and min(game.num_actions) <= 12
     more, near = [guesser.after_runs(_spread_out(guesser), pace)], _near_equilibria(guesser) if simple else []
+    # Those guesses serve in two rounds, once with each damping.
     for count in range(_MORE_ROUNDS + 1):
-        roots = joined(roots, _roots(team, joined(*more, *near), _FAR if count % 2 else _NEAR)[0])
+        roots = joined(
+            roots, _roots(team, joined(*more, *near * (count < 3 - simple)), _FAR if count % 2 else _NEAR)[0]
+        )
         found = _distinct(team, roots)
         if not (missing := _is_one_missing(team, found, interior)):
             break
@@ -159,7 +164,7 @@ def _spread_out(guesser: Guesser) -> Rows:
 
 
 def _near_equilibria(guesser: Guesser) -> list[Guesses]:
-    with contextlib.suppress(ValueError):  # The game is too large for that.
+    with contextlib.suppress(TooLargeError):
         return [guesser.of_policies(with_state_axis(guesser.game, nash_equilibria(guesser.game).policy))]
     return []
 

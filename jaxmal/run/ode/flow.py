@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
-from jaxmal.core.arrays import Logits
-from jaxmal.core.axes import record
+from jaxmal.core.arrays import Logits, is_logits
+from jaxmal.core.axes import is_none, overlay, record
 from jaxmal.dynamics.base import Model
 from jaxmal.games.replies import reward_scales
-from jaxmal.run.team import Memories, Team, is_none, like, motion_at, overlay
+from jaxmal.run.team import Memories, Team, like, motion_at
 
 Point = Float[Array, " coordinates"]
 
@@ -79,7 +79,7 @@ class Flow:
             return rtol * size + (tiny if rule.tracks_small_values else atol * (scales[player] if rule.keeps_q else 1))
 
         bounds = [
-            jax.tree.map(lambda size, k=k: allowed(k, size), sizes, is_leaf=lambda node: isinstance(node, Logits))
+            jax.tree.map(lambda size, k=k: allowed(k, size), sizes, is_leaf=is_logits)
             for k, sizes in enumerate(self.unravel(jnp.maximum(abs(y0), abs(y1))))
         ]
         worst = (abs(estimate) * (1 / ravel_pytree(bounds)[0])).max()

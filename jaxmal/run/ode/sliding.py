@@ -18,6 +18,7 @@ from jaxmal.core.axes import record
 from jaxmal.core.derivatives import is_differentiated, variation
 from jaxmal.core.tables import where
 from jaxmal.dynamics.mean_field import MeanField
+from jaxmal.learners.rule import Memory
 from jaxmal.run.failures import Status, then
 from jaxmal.run.ode.flow import Point
 from jaxmal.run.ode.paths import Stepper, Walk
@@ -58,14 +59,18 @@ class Sliding(Stepper):
         """Of a step in which no player goes further than the resolution, in its own natural time."""
         team, time = self.flow.team, self.flow.time(t)
         rules = team.at(time).rules
-        fields = [rule for rule in rules if isinstance(rule, MeanField) and rule.switches]
-        speeds = [
-            rule.learner.learning_rate
-            if rule.keeps_q and hasattr(getattr(rule, "learner", None), "learning_rate")
-            else abs(ravel_pytree(rates)[0]).max(initial=0)
-            for rule, rates in zip(rules, self.flow.unravel(slope), strict=True)
-        ]
-        step = jnp.array([field.resolution for field in fields] or [1e-4]).min() / jnp.stack(speeds).max()
+
+        def speed(player: int, rates: Memory) -> Array:
+            if (rule := rules[player]).keeps_q and rule.declared_rate is not None:
+                return rule.declared_rate
+            rate = rule.rate_and_discount(team.game, player)[0]
+            return jnp.where(rate > 0, rate, abs(ravel_pytree(rates)[0]).max(initial=0))
+
+        resolutions = [rule.resolution for rule in rules if isinstance(rule, MeanField) and rule.switches] or [1e-4]
+        step = (
+            jnp.array(resolutions).min()
+            / jnp.stack([speed(*each) for each in enumerate(self.flow.unravel(slope))]).max()
+        )
         if team.schedules or team.reads_time:
             # A schedule can change from one learning step to the next.
             step = jnp.minimum(step, jnp.floor(time + 1e-6 + 8 * jnp.finfo(t.dtype).eps * abs(time)) + 1 - time)

@@ -1,0 +1,103 @@
+"""What a rule's memory means, read from what the rule computes, so that users' rules are treated like ours."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+
+from jaxmal.analysis.programs import compiled
+from jaxmal.core.arrays import Logits, is_logits, normalise
+from jaxmal.core.axes import batch_shapes, flatten
+from jaxmal.core.checks import is_traced
+from jaxmal.dynamics.logits import WithLogits
+from jaxmal.games.play import Play
+from jaxmal.run.team import Team
+
+
+def holds_policy(rule: Any, actions: int) -> bool:
+    """Whether the rule's memory is the policy itself, as it is for a policy of no special kind."""
+    example = np.arange(1, actions + 1) / (actions * (actions + 1) / 2)
+    if rule.keeps_q or getattr(jax.eval_shape(lambda x: rule.init(x), example), "shape", None) != example.shape:
+        return False
+    with jax.ensure_compile_time_eval():
+        memory = rule.init(jax.device_put(example))
+    return not is_traced(memory) and np.allclose(memory, example)
+
+
+@compiled
+def rates_and_discounts(team: Team) -> list[tuple[Array, Array]]:
+    return [rule.rate_and_discount(team.game, player) for player, rule in enumerate(team.at(0.0).rules)]
+
+
+def generic(team: Team) -> Team:
+    """One team of the same kind, whose numbers are neither traced nor special, and in which all actions are legal."""
+    (leaves, structure), rng = flatten(team), np.random.default_rng(0)
+
+    def one(leaf: Any, batch: tuple[int, ...]) -> np.ndarray:
+        shape, dtype = np.shape(leaf)[len(batch) :], jnp.result_type(leaf)
+        numbers = rng.uniform(0.3, 0.7, shape)
+        return np.asarray(numbers / numbers.sum(-1, keepdims=True) if shape else numbers, dtype)
+
+    return structure.unflatten(map(one, leaves, batch_shapes(team)))
+
+
+def with_logits(team: Team) -> Team:
+    """Each model whose policy is a softmax of an array, and whose motion ignores a constant in that, gets `Logits`.
+
+    That constant is then no mode, and the model can rest on a face.
+    """
+    if team.code is None:
+        return team
+    example = generic(team)
+    if not any(paths := [_candidates(example, player) for player in range(len(team.rules))]):
+        return team
+    chosen = [
+        [path for path, fits in zip(*pair, strict=True) if fits] for pair in zip(paths, _fits(example), strict=True)
+    ]
+    return team.with_rules(
+        WithLogits(rule, own[0]) if own else rule for rule, own in zip(team.rules, chosen, strict=True)
+    )
+
+
+def _candidates(team: Team, player: int) -> list[tuple[Any, ...]]:
+    """The paths to the parts of a memory that move, and that have a number for each action."""
+    rule, game = team.rules[player], team.game
+    if rule.keeps_q or rule.switches or game.num_actions[player] == 1:
+        return []
+    parts = jax.tree.leaves_with_path(jax.eval_shape(_moving, team)[player], is_leaf=is_logits)
+    if any(is_logits(part) for _, part in parts):
+        return []
+    return [path for path, part in parts if part.shape == (game.num_states, game.num_actions[player])]
+
+
+def _policies(team: Team) -> tuple[Array, ...]:
+    rng, game = np.random.default_rng(0), team.game
+    return tuple(normalise(jnp.exp(rng.uniform(-4, 4, (game.num_states, count)))) for count in game.num_actions)
+
+
+@jax.jit
+def _moving(team: Team) -> Any:
+    now = team.prepared().at(0.0)
+    return now.moving(now.init(_policies(team)))
+
+
+@compiled
+def _fits(team: Team) -> list[list[Array]]:
+    """For each of each player's candidates, whether it holds logits."""
+    now, policy = team.prepared().at(0.0), _policies(team)
+
+    def fits(player: int, path: tuple[Any, ...]) -> Array:
+        model, x = now.rules[player], policy[player]
+        rule = WithLogits(model, path)
+        (logits, rest), played = jax.vmap(rule.init)(x), jax.vmap(model.policy)
+        both = [(Logits(logits.log + shift, logits.weight), rest) for shift in (0, 100)]
+        policies = jnp.stack([played(each, x > 0) for each in (jax.vmap(model.init)(x), *map(rule.inner, both))])
+        here, shifted = (
+            ravel_pytree(rule.motion(each, Play(now.game, policy), player, jnp.zeros(())))[0] for each in both
+        )
+        return (abs(policies / x - 1) < 1e-7).all() & (abs(shifted - here) <= 1e-7 * abs(here).max()).all()
+
+    return [[fits(player, path) for path in _candidates(team, player)] for player in range(len(policy))]
