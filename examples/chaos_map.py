@@ -7,7 +7,7 @@ from common import options, panels, save
 import jaxmal as jm
 
 quick = options(__doc__).quick
-size, games, steps = (3, 2, 3000) if quick else (24, 8, 20_000)
+size, games, steps = (3, 2, 10_000) if quick else (16, 8, 20_000)
 INTENSITY = 0.07
 
 
@@ -19,13 +19,13 @@ def leading_exponent(memory_loss, correlation, seed):
 
 
 axes = {
-    "memory_loss": np.linspace(0.001, 0.03, size),
+    "memory_loss": np.linspace(0.001, 0.016, size),
     "correlation": np.linspace(-1, 0, size),
     "seed": np.arange(games),
 }
 exponent = jm.sweep(leading_exponent, axes)["exponent"].rename(memory_loss="memory loss α", correlation="correlation Γ")
 # A cycle's exponent is 0, to within the error of a finite run.
-chaotic = (exponent > 10 / steps).mean("seed")
+chaotic = (exponent > 5 / steps).mean("seed")
 print(f"Most games are chaotic at {int((chaotic > 0.5).sum())} of {chaotic.size} settings.")
 
 left, right = panels(2)

@@ -2,9 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tqdm import tqdm
 from truth import KEY, close, coordinates, paper_game, policy_of
 
 import jaxmal as jm
+from jaxmal.backend import threads
 from jaxmal.dynamics import MeanField, Replicator, StateCoupledReplicator
 
 GAME = jm.NormalFormGame(([[4, 0], [3, 2]], [[6, 3], [0, 2]]))
@@ -139,3 +141,11 @@ def test_a_rare_state_settles_long_after_the_others():
     found = jm.basins(model, game, list(map(jm.QValues, jm.random_policy(game, KEY, 8))))
     assert found.share.tolist() == [1]
     close(found.attractors, jm.rest_points(model, game).policy, 2e-5)
+
+
+def test_a_long_analysis_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(threads, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(threads, "tqdm", lambda **options: tqdm(**options | {"disable": False, "mininterval": 0}))
+    jm.basin_boundary(jm.dynamics.Replicator(), jm.games.stag_hunt(), points=2, tolerance=1e-3)
+    shown = capsys.readouterr().err
+    assert all(words in shown for words in ("step/s", "run/s", "halving/s", "100%"))

@@ -1,5 +1,6 @@
 """Generated code means what `jax.vmap` means. These tests call the compiler itself, so XLA cannot stand in for it."""
 
+import functools
 import itertools
 
 import emulated_gpu
@@ -182,6 +183,12 @@ def test_random_programs(seed):
     check(*random_program(seed), [LANES[seed % 4], LANES[(seed + 1 + seed // 4 % 3) % 4], GPU], signed_zeros=False)
 
 
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_random_programs_in_compact_code(seed, monkeypatch):
+    monkeypatch.setitem(globals(), "Translation", functools.partial(Translation, compact=True))
+    check(*random_program(seed), [1, LANES[1 + seed % 3]], signed_zeros=False)
+
+
 def test_every_primitive_of_the_compiler_is_among_those_tested():
     pair = [np.zeros(1)] * 2
     programs = [(exact, [np.zeros(1, dtype)] * 2, [True] * 2) for dtype in "fi"] + [(rounded, pair, [True] * 2)]
@@ -223,6 +230,7 @@ def test_linear_solves_and_their_gradients():
         names = "left_side", "lower", "transpose_a", "unit_diagonal"
         options = [dict(zip(names, flags, strict=True)) for flags in itertools.product([False, True], repeat=4)]
         solved = [lax.linalg.triangular_solve(a, b if each["left_side"] else b.T, **each) for each in options]
+        solved += [jnp.linalg.cholesky(a @ a.T + 1), jnp.isnan(jnp.linalg.cholesky(-a @ a.T)).any()]
         solved.append(jax.scipy.linalg.lu_solve(jax.scipy.linalg.lu_factor(a), b))
         return *solved, jnp.linalg.inv(a), jnp.linalg.det(a), jax.grad(lambda a: jnp.linalg.solve(a, b)[0, 1])(a)
 

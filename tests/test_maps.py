@@ -122,3 +122,12 @@ def test_illegal_actions_have_no_exponents(discrete):
     close(exponents(game), expected, 1e-4)
     close(traced[:5], expected, 1e-4)
     assert np.isnan(traced[5])
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_actions_that_come_back_from_1e_minus_90_add_no_growth(discrete):
+    game = jm.games.correlated_gaussian(jax.random.key(0), 50, -0.4)
+    found = jm.lyapunov_exponents(
+        Sarsa(1e-3, 1e-3 / 0.07), game, jm.uniform_policy(game), 40_000, count=2, discrete=discrete
+    )
+    close(found[0], truth.leading_exponent(*np.array(game.payoffs), 1e-3, 0.07, 40_000), 1.5e-3)

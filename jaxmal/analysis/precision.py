@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxmal.analysis.programs import counting_steps
 from jaxmal.core.checks import is_traced, real_dtype
 from jaxmal.core.placement import on_the_cpu
 from jaxmal.games.base import Game
@@ -60,11 +61,12 @@ def in_float64(analysis: Callable[Arguments, Result]) -> Callable[Arguments, Res
         if is_traced((arguments, options)):
             raise TypeError(
                 f"{analysis.__name__} returns a list of unknown length, so it cannot run under jit, vmap, grad or "
-                "sweep. Call it in a Python loop; find_rest_point, nearest_boundary and regret can be transformed."
+                "sweep. Call it in a Python loop; find_rest_point, nearest_boundary, lyapunov_exponents and regret can "
+                "be transformed."
             )
         dtype = real_dtype()
         # Their many small steps would each wait for a GPU.
-        with jax.enable_x64(True), on_the_cpu():
+        with jax.enable_x64(True), on_the_cpu(), counting_steps():
             return _narrowed(analysis(*widened(arguments), **widened(options)), dtype)
 
     return wrapped

@@ -1,10 +1,12 @@
 """Compiling the analyses' inner loops quickly, and only once."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -13,9 +15,28 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxmal.backend import Job, Mode, run_batch
+from jaxmal.backend.threads import progress
 from jaxmal.core.axes import Whole, own_axes, record
 from jaxmal.core.placement import by_size
 from jaxmal.games.base import Game
+
+_BAR: contextvars.ContextVar[Any] = contextvars.ContextVar("bar", default=None)
+
+
+@contextlib.contextmanager
+def counting_steps() -> Iterator[None]:
+    """A progress bar that counts the calls of compiled code."""
+    with progress("step") as bar:
+        token = _BAR.set(bar)
+        try:
+            yield
+        finally:
+            _BAR.reset(token)
+
+
+def _count_step() -> None:
+    if (bar := _BAR.get()) is not None:
+        bar.update()
 
 
 @functools.cache
@@ -38,6 +59,7 @@ def on_xla(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
+        _count_step()
         with by_size(arguments):
             return jitted()(*arguments)
 
@@ -55,6 +77,7 @@ class _ForRows(Job):
 
     unit: ClassVar[str] = "point"
     one_kernel: ClassVar[bool] = True
+    compact: ClassVar[bool] = True
 
     def __call__(self, inputs: tuple[Whole, "_Rows"], mode: Mode) -> tuple[Any, Array]:
         return self.function(*inputs[0].value, *inputs[1].value), jnp.int32(0)
@@ -80,5 +103,6 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _run(function: Callable[..., Any], shared: tuple[Any, ...], arrays: Any) -> Any:
+    _count_step()
     results = run_batch(_ForRows(function), (Whole(shared), _Rows(arrays)), on_host=True)[0]
     return jax.tree.map(lambda leaf: np.require(leaf, requirements="W"), results)

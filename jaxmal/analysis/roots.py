@@ -57,7 +57,8 @@ def approach_root(
 ) -> Approach:
     """The best point that Levenberg–Marquardt reaches on a square system. Roots need not be isolated.
 
-    This short loop is for thousands of starts under `vmap`, and has no derivative. With `carry`, the equations return a
+    Unlike optimistix's, this loop compiles natively, which makes it some 20 times as fast. It has no derivative.
+    With `carry`, the equations return a
     second vector, whose value and Jacobian at that point come back too; compiling them apart would take as long again.
     """
     eps = jnp.finfo(guess.dtype).eps
@@ -74,7 +75,9 @@ def approach_root(
         # Close to the rounding errors, a step that gains little shows that they have been reached.
         damping = jnp.where((gain < 0.5) & (best.error < 100 * eps), _GIVEN_UP, damping)
         normal = einsum("ei,ej->ij", best.jacobian, best.jacobian) + damping * jnp.eye(len(guess))
-        step = jnp.linalg.solve(normal, einsum("ei,e->i", best.jacobian, best.residual))
+        # Where rounding leaves it indefinite the step is NaN, which raises the damping.
+        factor = jax.lax.linalg.cholesky(normal, symmetrize_input=False)
+        step = jax.scipy.linalg.cho_solve((factor, True), einsum("ei,e->i", best.jacobian, best.residual))
         return best, best.point - step, damping, count + 1
 
     def unfinished(state: Any) -> Array:

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import diffrax
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -10,10 +11,10 @@ from jaxtyping import Array
 from jaxmal.analysis.coordinates import Chart
 from jaxmal.backend import before
 from jaxmal.core.axes import overlay, replace
-from jaxmal.games.base import Policy
 from jaxmal.run.failures import then
 from jaxmal.run.iterate import next_memories
 from jaxmal.run.ode.flow import Limits
+from jaxmal.run.ode.rosenbrock import Rosenbrock
 from jaxmal.run.saving import Problem
 from jaxmal.run.solve import integrate
 from jaxmal.run.team import Memories, Team
@@ -21,8 +22,8 @@ from jaxmal.run.team import Memories, Team
 
 class Reached(NamedTuple):
     memories: Memories
-    policy: Policy
-    observed: Policy  # Q-values, or else policies.
+    policy: Any
+    observed: Any  # Q-values, or else policies.
     status: Any
 
 
@@ -32,7 +33,7 @@ def anchor(team: Team, start: Any) -> tuple[Memories, Array]:
     return chart.anchor, chart.origin
 
 
-def stretch(team: Team, length: Array, limits: Limits, memories: Memories, stiff: bool = False) -> Reached:
+def stretch(team: Team, length: Array, limits: Limits, memories: Memories, solver: Any = None) -> Reached:
     """For a time, or a number of a map's steps."""
     if team.discrete:
         _, memories = jax.lax.while_loop(
@@ -42,10 +43,13 @@ def stretch(team: Team, length: Array, limits: Limits, memories: Memories, stiff
         )
         status = jnp.int32(0)
     else:
-        memories, status = integrate(replace(team, for_jacobians=stiff), memories, length, limits, stiff)
+        memories, status = integrate(
+            replace(team, for_jacobians=solver is Rosenbrock), memories, length, limits, solver
+        )
     now, sound = team.at(0.0), Problem(team, None, None, None).observe(memories, length)[1]
     policy = tuple(jnp.maximum(x, 0) for x in now.policy(memories))
     return Reached(memories, policy, overlay(now.q(memories), policy), then(status, (False, sound)))
 
 
-stiff_stretch = functools.partial(stretch, stiff=True)
+stiff_stretch = functools.partial(stretch, solver=Rosenbrock)
+high_order_stretch = functools.partial(stretch, solver=diffrax.Dopri8())

@@ -26,6 +26,8 @@ _LOG = logging.getLogger("jaxmal")
 _COMPILING = threading.RLock()
 # A run with a larger array goes alone, since each lane would need a copy. It uses the vectors within its arrays.
 _LARGEST_IN_LANES = 2**20
+# Compact jobs go through whole matrices in each step, so all lanes' copies have to fit in the cache.
+_LARGEST_IN_CACHE = 2**11
 # In the units of `loops.length`.
 _SHORT = 1000
 # With fewer, a GPU has nothing to gain.
@@ -76,7 +78,7 @@ def _kernel(program: Program, batched: tuple[bool, ...], total: int, gpu: Any) -
         raise UnsupportedError("the batches within it fill more lanes than it would")
     with _COMPILING, _without_collections():
         if (key := ("translation", batched)) not in program.cache:
-            simplify(translation := Translation(program.jaxpr, batched))
+            simplify(translation := Translation(program.jaxpr, batched, program.job.compact))
             program.cache[key] = translation
         translation = program.cache[key]
         lanes = None if gpu else _lanes(program, translation, total)
@@ -104,7 +106,7 @@ def _lanes(program: Program, translation: Translation, total: int) -> int:
     share = width if program.job.one_kernel and total > 1 else math.ceil(total / cores())
     operations = list(operations_within(translation.run))
     largest = max((each.size for op in operations for each in op.outputs), default=0)
-    if share <= max(width // 4, 1) or largest > _LARGEST_IN_LANES:
+    if share <= max(width // 4, 1) or largest > (_LARGEST_IN_CACHE if program.job.compact else _LARGEST_IN_LANES):
         return 1
     longest = max((length(op.body) for op in operations if op.body and not op.params), default=math.inf)
     registers = 4 if longest < _SHORT / 6 else 2 if longest < _SHORT else 1

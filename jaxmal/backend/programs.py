@@ -48,6 +48,8 @@ class Job(abc.ABC):
     unit: ClassVar[str] = "run"
     # Whether it comes in batches of many sizes, for which one kernel takes less time than the best for each.
     one_kernel: ClassVar[bool] = False
+    # Whether the time to compile counts for more than the time to run.
+    compact: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, inputs: Any, mode: Mode) -> tuple[Any, Int[Array, ""]]:

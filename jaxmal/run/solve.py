@@ -143,9 +143,9 @@ class _Solve(Run):
         return {**saved, "final": problem.final(end(team, flow.memories(last), ts[-1])), "switches": switches}, status
 
 
-def integrate(team: Team, memories: Memories, length: Array, limits: Limits, stiff: bool) -> tuple[Memories, Array]:
-    """One prepared run's memories after a time, and its status."""
-    stepper, options = (Rosenbrock, ()) if stiff else _method(team, _DEFAULT_SOLVER, None)
+def integrate(team: Team, memories: Memories, length: Array, limits: Limits, solver: Any) -> tuple[Memories, Array]:
+    """One prepared run's memories after a time, and its status. `solver` is `Rosenbrock`, one of diffrax's, or None."""
+    stepper, options = (Rosenbrock, ()) if solver is Rosenbrock else _method(team, solver or _DEFAULT_SOLVER, None)
     (flow, y), zero = Flow.of(team, memories, jnp.zeros(()), 1.0, limits), jnp.int32(0)
     _, last, _, status = follow(
         stepper(flow, length, Mode.PLAIN, *options), y, zero, length[None], lambda *_: (0, zero)

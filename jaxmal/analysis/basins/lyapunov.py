@@ -1,7 +1,7 @@
 """Lyapunov exponents, measured in probabilities and not in their logarithms."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import diffrax
 import jax
@@ -172,6 +172,8 @@ class _FrameFlow(Flow):
 @dataclasses.dataclass(frozen=True)
 class _Exponents(Run):
     count: int
+
+    compact: ClassVar[bool] = True
 
     def check_derivative(self, first: bool) -> None:
         raise TypeError("lyapunov_exponents has no derivative; on a chaotic path that would grow with the horizon.")

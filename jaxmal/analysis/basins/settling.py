@@ -13,8 +13,9 @@ from jaxmal.analysis.coordinates import Chart, autonomous, prepared
 from jaxmal.analysis.programs import compiled, for_rows
 from jaxmal.analysis.rest_points.stability import NEGLIGIBLE, graded_spectrum
 from jaxmal.analysis.rows import Rows, distinct, flattened, take
-from jaxmal.analysis.stretches import Reached, anchor, stiff_stretch, stretch
+from jaxmal.analysis.stretches import Reached, anchor, high_order_stretch, stiff_stretch, stretch
 from jaxmal.backend.threads import progress
+from jaxmal.core.arrays import is_logits
 from jaxmal.core.axes import batch_shape
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see, with_state_axis
@@ -94,15 +95,20 @@ class Settler:
         return ends._replace(policy=as_users_see(self.game, ends.policy))
 
     def _stretch(self, memories: Memories, length: float) -> Reached:
-        limits = Limits(_TOLERANCE, _TOLERANCE, np.int32(self.max_steps or (10**9 if self.greedy else 10**6)))
-        reached = for_rows(stretch, (self.team, length, limits), memories)
+        # Flows of logits have no kinks, so a method of order 8 goes further in a third of the steps.
+        smooth = all(
+            is_logits(memory) and not rule.jumps for memory, rule in zip(memories, self.team.rules, strict=True)
+        )
+        steps = self.max_steps // (3 if smooth else 1) if self.max_steps else 10**9 if self.greedy else 10**6
+        limits = Limits(_TOLERANCE, _TOLERANCE, np.int32(steps))
+        reached = for_rows(high_order_stretch if smooth else stretch, (self.team, length, limits), memories)
         if self.max_steps is None and not self.team.discrete and reached.status.any():
             report(reached.status)
         if len(rows := np.flatnonzero(reached.status == Status.TOO_MANY_STEPS)):
             # A run that needs many steps for a short way does not cycle. It creeps, while its fast parts are at rest.
             rows = rows[for_rows(_unrest, (self.team,), take(memories, rows))[1] * length < _SHORT_WAY]
         if len(rows):
-            limits = limits._replace(rtol=_STIFF_TOLERANCE, atol=_STIFF_TOLERANCE)
+            limits = Limits(_STIFF_TOLERANCE, _STIFF_TOLERANCE, np.int32(_MOST_STEPS))
             again = for_rows(stiff_stretch, (self.team, length, limits), take(memories, rows))
             for old, new in zip(*map(jax.tree.leaves, (reached, again)), strict=True):
                 old[rows] = new

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,8 @@ def nearest_boundary(game: Game, state: int | str, policy: Any) -> NearestBounda
 
 @dataclasses.dataclass(frozen=True)
 class _Nearest(Run):
+    compact: ClassVar[bool] = True
+
     def __call__(self, inputs: tuple[CellSpace, Ranked], mode: Mode) -> tuple[NearestBoundary, Array]:
         space, policy = inputs[0], inputs[1].value
         origin, unravel = ravel_pytree(policy)

@@ -20,7 +20,6 @@ from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.programs import compiled, for_rows
 from jaxmal.analysis.rows import Rows, distinct, flattened, joined
 from jaxmal.analysis.tables import counted, policy_columns, table
-from jaxmal.backend.threads import progress
 from jaxmal.core.checks import TooLargeError, as_count
 from jaxmal.games.base import Game
 from jaxmal.games.normal_form import PopulationGame
@@ -176,11 +175,9 @@ def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilib
     scored = [_scored(game, *each) for each in found]
 
     def ends() -> Iterator[np.ndarray]:
-        with progress("curve", _MOST_CURVES) as bar:
-            for _ in range(_MOST_CURVES):
-                bar.update()
-                yield (end := np.asarray(along_curve(system, 0.5 + rng.random(system.shape))))
-                yield refined(system, end)
+        for _ in range(_MOST_CURVES):
+            yield (end := np.asarray(along_curve(system, 0.5 + rng.random(system.shape))))
+            yield refined(system, end)
 
     for end in ends():
         scored.append(_scored(game, *solve(end[None], np.zeros(1, bool))))

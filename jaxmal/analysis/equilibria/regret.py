@@ -49,7 +49,7 @@ def _judged(game: Game, policy: Policy) -> tuple[Array, Array]:
 
 
 def regret_of_rows(
-    game: Game, policy: Rows, share: float = 0.0
+    game: Game, policy: Rows | Policy, share: float = 0.0
 ) -> tuple[Float[np.ndarray, "rows players"], np.ndarray]:
     """Also whether each row's regrets are below a share of the size of its payoffs, in the state where that is largest.
 

@@ -20,7 +20,6 @@ from jaxmal.analysis.rest_points.stability import (
 )
 from jaxmal.analysis.roots import OnCurve, step_along, value_and_jacobian
 from jaxmal.analysis.rows import bisect, take
-from jaxmal.backend.threads import progress
 from jaxmal.core.fingerprints import Traced
 from jaxmal.run.team import Memories
 
@@ -89,7 +88,6 @@ class Tracker:
         self, setting: tuple[Memories, float], point: np.ndarray, direction: np.ndarray, length: float
     ) -> BranchPoint:
         curve, valid, here = self._advance(*setting, point, direction, float(length))
-        self._bar.update()
         finite = np.isfinite(here.jacobian).all() and np.isfinite(curve.tangent).all()
         curve = curve._replace(sound=curve.sound & finite)
         return BranchPoint(
@@ -97,10 +95,6 @@ class Tracker:
         )
 
     def explore(self) -> None:
-        with progress("point") as self._bar:
-            self._explore()
-
-    def _explore(self) -> None:
         while self.seeds:
             anchor, pace, point, direction, length = self.seeds.pop(0)
             setting = anchor, pace

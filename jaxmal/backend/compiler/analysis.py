@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from jaxmal.backend.compiler.arrays import SMALL
 from jaxmal.backend.compiler.indexing import READS, UPDATES
 from jaxmal.backend.compiler.operations import Block, Operation, Translation, Variable
+from jaxmal.backend.compiler.storage import SMALL
 
 # Among up to this many rows, selecting is faster than transposing.
 _MOST_SELECTED = 3

@@ -18,9 +18,7 @@ from jaxmal.backend.compiler.instructions import INT64, Code, Value
 from jaxmal.backend.compiler.storage import Buffer, Memory, Registers, Storage
 from jaxmal.core.axes import Shape
 
-# Arrays up to this size are kept in values, and computed without a loop.
-SMALL = 64
-# So are larger ones that may be constant, since their zeros and ones save whole operations.
+# Arrays up to this size are kept in values if they may be constant, since their zeros and ones save whole operations.
 MOST_CONSTANTS = 256
 # The entries that one trip of a loop computes.
 _TILE = 8
@@ -181,13 +179,16 @@ def write(
 
 
 def allocate(memory: Memory, shape: Shape, dtype: np.dtype, varying: bool, by_run: bool = False) -> Storage:
-    if (size := math.prod(shape)) <= SMALL and not by_run:
+    if (size := math.prod(shape)) <= memory.small and not by_run:
         return Registers(memory, [memory.code.constant(0, dtype)] * size, dtype)
     return memory.allocate(size, dtype, varying, by_run)
 
 
 def copied(memory: Memory, array: Array, by_run: bool = False) -> Array:
-    if array.size <= (SMALL if array.varying or array.reads else MOST_CONSTANTS) and not by_run:
+    if (
+        array.size <= (memory.small if array.varying or array.reads else min(4 * memory.small, MOST_CONSTANTS))
+        and not by_run
+    ):
         return stored(Registers(memory, entries(array), array.dtype), array.shape)
     buffer = memory.allocate(array.size, array.dtype, array.varying, by_run)
     write(buffer, array)

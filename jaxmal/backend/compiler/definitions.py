@@ -59,6 +59,18 @@ def _lu(matrix: Array) -> tuple[Array, Array, Array]:
     return matrix, pivots, order
 
 
+def _cholesky(matrix: Array) -> Array:
+    """From the lower triangle. It is NaN unless the matrix is positive definite."""
+    index = jnp.arange(len(matrix), dtype=np.int32)
+
+    def extend(upper: Array, k: Array) -> tuple[Array, Array]:
+        rest = row(matrix.T, k) - row(upper.T, k) @ upper
+        return with_row(upper, k, jnp.where(index >= k, rest * jax.lax.rsqrt(row(rest, k)), 0)), row(rest, k) > 0
+
+    upper, positive = jax.lax.scan(extend, jnp.zeros_like(matrix), index)
+    return jnp.where(positive.all(), upper.T, np.nan)
+
+
 def _permutation(pivots: Array, *, permutation_size: int) -> Array:
     def swap(order: Array, k: Array) -> tuple[Array, None]:
         pivot = row(pivots, k)
@@ -66,7 +78,8 @@ def _permutation(pivots: Array, *, permutation_size: int) -> Array:
 
     if pivots.ndim > 1:
         return jax.vmap(functools.partial(_permutation, permutation_size=permutation_size))(pivots)
-    return jax.lax.scan(swap, *(jnp.arange(count, dtype=np.int32) for count in (permutation_size, len(pivots))))[0]
+    order = jnp.arange(permutation_size, dtype=np.int32)
+    return jax.lax.scan(swap, order, order[: len(pivots)])[0]
 
 
 def _triangular_solve(
@@ -92,6 +105,7 @@ def _custom_linear_solve(*operands: Array, const_lengths: Any, jaxprs: Any) -> l
 
 # Each takes the operands, and the primitive's parameters as keywords.
 DEFINITIONS: dict[str, Callable[..., Any]] = {
+    "cholesky": functools.partial(_for_each_matrix, _cholesky),
     "custom_linear_solve": _custom_linear_solve,
     "lu": functools.partial(_for_each_matrix, _lu),
     "lu_pivots_to_permutation": _permutation,

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmal.backend.compiler import arithmetic as do
 from jaxmal.backend.compiler import indexing, reductions, shapes
-from jaxmal.backend.compiler.arrays import SMALL, Array, copied, entries, mapped, stored, undefined, write
+from jaxmal.backend.compiler.arrays import Array, copied, entries, mapped, stored, undefined, write
 from jaxmal.backend.compiler.elementwise import FUNCTIONS, function_of
 from jaxmal.backend.compiler.instructions import BOOL, INT64, UnsupportedError, Value, is_supported
 from jaxmal.backend.compiler.loops import loop
@@ -98,7 +98,12 @@ class Emitter:
             return shapes.reshape(self.memory, inputs[0], out.shape)
         looped = op.name.startswith("scatter") and np.prod(inputs[0].shape[:-1]) > indexing.MOST_UNROLLED
         storage: Storage
-        if out.size > SMALL or looped or out.by_run or (isinstance(table.storage, Buffer) and table.storage.writable):
+        if (
+            out.size > self.memory.small
+            or looped
+            or out.by_run
+            or (isinstance(table.storage, Buffer) and table.storage.writable)
+        ):
             varying = any(each.varying for each in (table, *inputs))
             storage = self.own(table, inputs, varying, out.by_run)
         else:

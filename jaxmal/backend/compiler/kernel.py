@@ -81,7 +81,7 @@ def as_function(code: Code, triple: str) -> str:
 class _Kernel:
     def __init__(self, program: Translation, lanes: int, width: int) -> None:
         self.program, self.lanes, self.code = program, lanes, Code(width)
-        self.memory, self.constants, self.slots = Memory(self.code, lanes), list[np.ndarray](), 0
+        self.memory, self.constants, self.slots = Memory(self.code, lanes, program.compact), list[np.ndarray](), 0
         self.emitter, code = Emitter(self.memory), self.code
         self.total, first = self._argument(INT64), self._next_block()
         code.leave_if(do.compare("ge", first, self.total))

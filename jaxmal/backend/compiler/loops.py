@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from jaxmal.backend.compiler import arithmetic as do
 from jaxmal.backend.compiler import shapes
-from jaxmal.backend.compiler.arrays import SMALL, Array, copied, entries, looked_up, stored, write
+from jaxmal.backend.compiler.arrays import Array, copied, entries, looked_up, stored, write
 from jaxmal.backend.compiler.indexing import READS, UPDATES
 from jaxmal.backend.compiler.instructions import INT32, Value
 from jaxmal.backend.compiler.operations import Block, Operation, Variable
-from jaxmal.backend.compiler.storage import Buffer, Registers
+from jaxmal.backend.compiler.storage import SMALL, Buffer, Registers
 
 if TYPE_CHECKING:
     from jaxmal.backend.compiler.emitter import Emitter
@@ -80,9 +80,8 @@ class _Loop:
                 array = Array(array.shape, array.dtype, array.varying, array.at, array.flat)
             self.buffers[variable] = emitter.own(array, [], variable.varying, variable.by_run)
 
-    @staticmethod
-    def _in_memory(variable: Variable) -> bool:
-        return variable.by_run or variable.size > (8 if variable.indexed else SMALL)
+    def _in_memory(self, variable: Variable) -> bool:
+        return variable.by_run or variable.size > (8 if variable.indexed else self.emitter.memory.small)
 
     def _values(self, arrays: list[Array]) -> list[Value]:
         pairs = zip(self.body.parameters, arrays, strict=True)

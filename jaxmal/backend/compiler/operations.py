@@ -83,10 +83,13 @@ class Block:
 
 
 class Translation:
-    """`shared` is computed once, and `run` for each run. The latter has all the results."""
+    """`shared` is computed once, and `run` for each run. The latter has all the results.
 
-    def __init__(self, closed: Any, batched: Sequence[bool]) -> None:
-        self.shared = Block(None)
+    `compact` code has loops in place of small arrays that are written out. It compiles several times as fast.
+    """
+
+    def __init__(self, closed: Any, batched: Sequence[bool], compact: bool = False) -> None:
+        self.shared, self.compact = Block(None), compact
         self.run = self._block = Block(self.shared)
         self.constants: dict[Any, Variable] = {}
         pairs = zip(closed.in_avals, batched, strict=True)

@@ -27,7 +27,7 @@ Step = Callable[[list[Value], list[tuple[Index, list[Value]]]], list[Value]]
 
 def _tiles(memory: Memory, shape: Shape, terms: int, dtype: np.dtype, varying: bool, body: Any, size: int) -> Any:
     """A storage of `size`, filled by `body(storage, positions)`, in loops over `shape` if there are many terms."""
-    if terms <= (_UNROLLED if memory.in_loop else _UNROLLED_ONCE):
+    if terms <= (_UNROLLED if memory.in_loop and not memory.compact else _UNROLLED_ONCE):
         storage: Any = Registers(memory, [memory.code.constant(0, dtype)] * size, dtype)
         body(storage, positions(shape))
         return storage

@@ -14,6 +14,8 @@ from jaxmal.backend.compiler.indices import Index, Sum, Term, cases, choices, ch
 from jaxmal.backend.compiler.instructions import BOOL, INT32, INT64, POINTER, TYPES, Code, UnsupportedError, Value
 
 # Up to this many, selecting among the entries that an index can pick is faster than a load for each lane.
+# Arrays up to this size are kept in values, and computed without a loop.
+SMALL = 64
 MOST_CHOICES = 8
 _LONGEST_TILE = 8
 BYTE = np.dtype(np.uint8)
@@ -37,8 +39,9 @@ class Region:
 class Memory:
     """A thread's working memory. `lanes` runs advance together; a single one uses the vectors for its own arrays."""
 
-    def __init__(self, code: Code, lanes: int) -> None:
+    def __init__(self, code: Code, lanes: int, compact: bool = False) -> None:
         self.code, self.lanes, self.scratch = code, lanes, Region()
+        self.compact, self.small = compact, SMALL // 8 if compact else SMALL
         self.in_loop = False  # Whether what is being emitted is within one of the program's loops.
 
     def selects(self, terms: Sequence[Term], values: Sequence[Value]) -> bool:
