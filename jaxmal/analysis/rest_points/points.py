@@ -1,7 +1,7 @@
 """Rest points of any model."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,8 +79,6 @@ def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True
 
 @dataclasses.dataclass(frozen=True)
 class _Root(Run):
-    compact: ClassVar[bool] = True
-
     def __call__(self, problem: Problem, mode: Mode) -> tuple[Any, Array]:
         team = problem.prepared().team
         memories, status = begin(team, problem.start, 0.0)
