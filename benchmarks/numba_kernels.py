@@ -266,3 +266,30 @@ def collusion(profits, start, seeds, steps, rate, decay, discount):
             s, epsilon = following, epsilon * decay
         ends[run] = q
     return ends
+
+
+@threaded
+def collusion_until_stable(profits, start, seeds, patience, rate, decay, discount):
+    """The step at which each run stops. It keeps each state's greedy action, and seldom has to search a row."""
+    n, stops = profits.shape[-1], np.empty(len(seeds), np.int64)
+    for run in numba.prange(len(seeds)):
+        q, seed, s, epsilon, step, calm = start.copy(), seeds[run], U64(0), 1.0, 0, 0
+        best = start.argmax(2).astype(U64)
+        while calm < patience:
+            seed, u, v = _random(seed)
+            a, b = _explored(best[0, s], u, F32(epsilon), n), _explored(best[1, s], v, F32(epsilon), n)
+            following = a * U64(n) + b
+            for k, own in ((0, a), (1, b)):
+                leader, old = best[k, s], q[k, s, own]
+                q[k, s, own] = new = old + rate * (
+                    profits[k, a, b] + discount * q[k, following, best[k, following]] - old
+                )
+                if own != leader:
+                    best[k, s] = own if new > q[k, s, leader] else leader
+                elif new < old:
+                    best[k, s] = _greedy(q, k, s, n)[0]
+                if best[k, s] != leader:
+                    calm = -1
+            s, epsilon, step, calm = following, epsilon * decay, step + 1, calm + 1
+        stops[run] = step
+    return stops

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import quantecon.game_theory as quantecon
-from numba_kernels import collusion
+from numba_kernels import collusion, collusion_until_stable
 from problems import TS
 from scipy.integrate import solve_ivp
 from scipy.special import expit, logit
@@ -186,6 +186,32 @@ def collusion_in_225_states(runs, steps):
     )
 
 
+def collusion_to_convergence(runs=256):
+    stage, seeds = jm.games.pricing(15), np.arange(runs, dtype=np.uint64) * np.uint64(2**40)
+    game, profits = jm.with_memory(stage, 1, discount=0.95), np.array(stage.payoffs, np.float32)
+    start = np.tile(profits[0].mean(1) / np.float32(0.05), (2, 225, 1))
+    learner = jm.learners.QLearning(0.15, jm.learners.EpsilonGreedy(jm.learners.ExponentialDecay(1.0, 4e-6)))
+    options = {"key": KEY, "runs": runs, "save_every": 10**8, "until": jm.StableGreedy(100_000)}
+
+    def ours():
+        return jm.simulate(learner, game, list(map(jm.QValues, start)), 10**8, **options).stopped_at
+
+    def theirs():
+        return collusion_until_stable(profits, start, seeds, 100_000, np.float32(0.15), np.exp(-4e-6), np.float32(0.95))
+
+    assert abs(np.mean(np.asarray(ours())) / theirs().mean() - 1) < 0.06
+    return ours, theirs, "a two-thread Numba loop", 1
+
+
+def evaluation_in_225_states(evaluator):
+    """NumPy is given the chains and their rewards ready-made."""
+    game = jm.with_memory(jm.games.pricing(15), 1, discount=0.95)
+    policy = jm.random_policy(game, KEY, 1000)
+    chains = np.einsum("nsa,nsb->nsab", *policy).reshape(1000, 225, 225)
+    matrices, rewards = np.eye(225) - 0.95 * chains, chains @ np.array(game.rewards)[:, 0].reshape(2, 225).T
+    return lambda: evaluator(game, policy), lambda: np.linalg.solve(matrices, rewards), "NumPy's batched solve", 1
+
+
 def leading_exponent():
     game, loss, intensity, steps = jm.games.correlated_gaussian(KEY, 50, -0.5), 0.002, 0.07, 20_000
     first, second = intensity * np.array(game.payoffs)
@@ -237,6 +263,10 @@ TASKS = {
     "a user's learner": users_learner,
     "collusion in 225 states, 32 runs": lambda: collusion_in_225_states(32, 10**5),
     "collusion in 225 states, one run of 10⁶ steps": lambda: collusion_in_225_states(1, 10**6),
+    "collusion to convergence, 256 runs": collusion_to_convergence,
+    "`values` of 1,000 policies in 225 states": lambda: evaluation_in_225_states(jm.values),
+    "`average_reward` of those": lambda: evaluation_in_225_states(jm.average_reward),
+    "`regret` of those": lambda: evaluation_in_225_states(jm.regret),
     "leading Lyapunov exponent, 50×50, 20,000 steps": leading_exponent,
     "all equilibria of ten 10×10 games": all_equilibria_of_ten_10x10_games,
 }

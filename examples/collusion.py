@@ -1,33 +1,53 @@
-"""Algorithmic collusion: two Q-learners who remember the last prices, after Calvano et al. (2020)."""
+"""Algorithmic collusion: the baseline of Calvano et al. (2020), with two Q-learners who remember the last prices."""
 
 import jax
-import matplotlib.pyplot as plt
 import numpy as np
-from common import options, save
+from common import options, panels, save
 
 import jaxmal as jm
 from jaxmal.learners import EpsilonGreedy, ExponentialDecay, QLearning
 
-quick = options(__doc__).quick
-steps, seeds = (20_000, 4) if quick else (1_000_000, 64)
-stage = jm.games.pricing(15)
-game = jm.with_memory(stage, 1, discount=0.95)
-competitive, monopoly = np.diagonal(jm.games.pricing([1.4729, 1.9250]).payoffs[0])
+runs, decay, patience = (32, 4e-5, 20_000) if options(__doc__).quick else (1000, 4e-6, 100_000)
+COMPETITIVE, MONOPOLY, DISCOUNT = 1.47292666, 1.92498092, 0.95
+margin = 0.1 * (MONOPOLY - COMPETITIVE)
+prices = np.linspace(COMPETITIVE - margin, MONOPOLY + margin, 15)
+stage = jm.games.pricing(prices)
+game = jm.with_memory(stage, 1, discount=DISCOUNT)
 
 # Each price starts at its value against a rival who prices at random.
-start = (jm.QValues(np.tile(stage.payoffs[0].mean(1) / (1 - 0.95), (game.num_states, 1))),) * 2
-learner = QLearning(0.15, EpsilonGreedy(ExponentialDecay(1.0, 8 / steps)))
-runs = jm.simulate(learner, game, start, steps, key=jax.random.key(0), runs=seeds, save_every=steps // 20, record=True)
+start = [jm.QValues(np.tile(q / (1 - DISCOUNT), (225, 1))) for q in jm.action_values(stage, jm.uniform_policy(stage))]
+learner = QLearning(0.15, EpsilonGreedy(ExponentialDecay(1.0, decay)))
+most, until = 10**8, jm.StableGreedy(patience)
+learned = jm.simulate(learner, game, start, most, key=jax.random.key(0), runs=runs, save_every=most, until=until)
+print(f"{learned.stopped.sum()} of {runs} runs converged, after {np.mean(np.asarray(learned.stopped_at)):,.0f} steps.")
 
-gain = (np.asarray(runs.rewards).mean(-1) - competitive) / (monopoly - competitive)
+# Greedy play leads from the last state into a cycle of prices.
+policy, state = jm.greedy_policy(game, learned.final.q), learned.final.state
+low, high = np.diagonal(jm.games.pricing([COMPETITIVE, MONOPOLY]).payoffs[0])
+gain = (np.asarray(jm.average_reward(game, policy, initial=state)).mean(-1) - low) / (high - low)
+length = np.count_nonzero(jm.stationary_distribution(game, policy, initial=state), -1)
+print(f"Profit gain, where 0 is competition and 1 monopoly: {gain.mean():.3f} ± {gain.std():.3f}")
 print(
-    f"Profit gain at the end, where 0 is competition and 1 monopoly: "
-    f"{gain[:, -1].mean():.2f} ± {gain[:, -1].std():.2f} over {seeds} seeds"
+    "Cycles of 1, 2 and more prices: {:.1%}, {:.1%}, {:.1%}".format(
+        *np.bincount(length.clip(1, 3), minlength=4)[1:] / runs
+    )
 )
-plt.fill_between(
-    runs.ts[1:], *np.quantile(gain, [0.1, 0.9], 0), color=jm.plot.COLOURS[0], alpha=0.2, label="10–90% of seeds"
-)
-plt.plot(runs.ts[1:], gain.mean(0), color=jm.plot.COLOURS[0], label="mean")
-plt.gca().set(xlabel="step", ylabel="profit gain (0: competition, 1: monopoly)", ylim=(0, 1))
-plt.legend(frameon=False)
+
+# On that cycle, firm 0 once takes its best reply to the price that firm 1 is about to set.
+key = jax.random.key(1)  # It breaks any tie of Q-values.
+cycle = jm.rollout(game, policy, state, 227, key=key)
+cut = np.asarray(stage.payoffs[0]).argmax(0)[cycle.actions[:, -1, 1]]
+response = prices[jm.rollout(game, policy, cycle.states[:, -2], 16, key=key, force={(1, 0): cut}).actions].mean(0)
+print(f"After the cut, the rival's price falls from {response[1, 1]:.2f} to {response[2, 1]:.2f}.")
+
+left, right = panels(2)
+left.hist(gain, np.linspace(0, 1, 21), color=jm.plot.COLOURS[0])
+left.set(xlabel="profit gain (0: competition, 1: monopoly)", ylabel="runs")
+for firm, name in enumerate(["the firm that cuts", "its rival"]):
+    right.plot(response[:, firm], "o-", color=jm.plot.COLOURS[firm], markersize=4, label=name)
+for price, name in (COMPETITIVE, "competitive price"), (MONOPOLY, "monopoly price"):
+    right.axhline(price, color="0.6", linestyle=":")
+    right.annotate(name, (15, price), (0, 3), textcoords="offset points", ha="right", color="0.4")
+right.set(xlabel="step", ylabel="mean price", ylim=(prices[0], prices[-1]))
+right.legend(frameon=False, loc=(0.45, 0.2))
 save("collusion")

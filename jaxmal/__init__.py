@@ -11,12 +11,20 @@ from jaxmal.analysis.cells.boundaries import cell_boundaries
 from jaxmal.analysis.cells.listing import cells
 from jaxmal.analysis.cells.nearest import nearest_boundary
 from jaxmal.analysis.equilibria.nash import nash_equilibria, pure_equilibria
-from jaxmal.analysis.equilibria.regret import regret
+from jaxmal.analysis.equilibria.regret import best_response, regret
 from jaxmal.analysis.rest_points.continuation import continuation
 from jaxmal.analysis.rest_points.points import find_rest_point, rest_points
 from jaxmal.files import read_game, write_game
 from jaxmal.files.conversion import convert_game
-from jaxmal.games.evaluation import average_reward, cell_of, state_games, stationary_distribution
+from jaxmal.games.evaluation import (
+    action_values,
+    average_reward,
+    cell_of,
+    greedy_policy,
+    state_games,
+    stationary_distribution,
+    values,
+)
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.memory import with_memory
 from jaxmal.games.normal_form import NormalFormGame, PopulationGame
@@ -24,8 +32,10 @@ from jaxmal.games.policies import policy_grid, random_policy, uniform_policy
 from jaxmal.run.failures import RunError
 from jaxmal.run.iterate import iterate
 from jaxmal.run.likelihood import log_likelihood
+from jaxmal.run.rollout import rollout
 from jaxmal.run.simulate import simulate
 from jaxmal.run.solve import solve, vector_field
+from jaxmal.run.stopping import StableGreedy
 from jaxmal.run.sweep import sweep
 from jaxmal.run.trajectory import QValues, Trajectory
 
@@ -37,6 +47,12 @@ __all__ = [
     "RunError",
     "Trajectory",
     "average_reward",
+    "action_values",
+    "best_response",
+    "greedy_policy",
+    "values",
+    "rollout",
+    "StableGreedy",
     "basin_boundary",
     "basins",
     "cell_boundaries",

@@ -22,11 +22,12 @@ EXPECTED = {
     "reproduce_papers": (r"0.2770, 0.3489(?s:.*)state 1 +4 +5(?s:.*)(\(C,D\) → \(D,D\) → \(D,C\) *){2}", 11),
     "basin_sizes": ("", 1),
     "chaos_map": (r"chaotic at [1-8] of 9", 1),
-    "collusion": (r"0\.\d\d ±", 1),
+    "collusion": (r"32 of 32 runs(?s:.*)monopoly: 0\.[5-8]\d\d ±(?s:.*)falls from 1\.[67]\d to 1\.[56]", 1),
     "cooperation_sweep": ("", 1),
     "design_by_gradient": (r"Before.* 0\.[0-5]\d*\nAfter.* (0\.[89]|1\.0)", 0),
     "fit_learner": (r"rate 0\.1[3-6].*temperature 0\.[78]", 0),
     "many_states": (r"\d+ cells", 1),
+    "opponent_shaping": (r"Naive learners earn -(1\.9|2\.0).*\nAware learners earn -1\.[0-3]", 0),
     "rank_models": (r"worst\nMeanField", 0),
 }
 
@@ -69,7 +70,7 @@ def test_importing_loads_no_plotting_and_changes_no_setting():
 
 def test_the_examples_in_docstrings(float32):
     runner, names = doctest.DocTestRunner(), {"jax": jax, "jm": jm}
-    for module, name in [(each, name) for each in (jm, jm.games) for name in each.__all__]:
+    for module, name in [(each, name) for each in (jm, jm.games, jm.learners, jm.dynamics) for name in each.__all__]:
         for example in doctest.DocTestFinder(recurse=False).find(getattr(module, name), name, globs=names):
             runner.run(example)
     assert runner.tries and not runner.failures

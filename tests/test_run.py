@@ -234,7 +234,7 @@ def test_generator_matches_its_definition(dtype, expected):
         (lambda: jm.simulate(slides("PD")[0], paper_game("PD"), [jm.QValues(np.eye(2))] * 2, 5, key=KEY), "discount="),
         (lambda: QLearning(0.1, EpsilonGreedy(1.5)), r"epsilon is 1.5.*\[0, 1\]"),
         (lambda: jm.policy_grid(REMEMBERING, 3), "grid would have more than"),
-        (lambda: jm.average_reward(REMEMBERING, jm.uniform_policy(REMEMBERING)), "chain on 16,384 states"),
+        (lambda: jm.average_reward(REMEMBERING, jm.uniform_policy(REMEMBERING)), "beyond 10,000 states only pure"),
         (lambda: QLearning(0.1, 0.2), "EpsilonGreedy"),
         (lambda: Automata((0.1, 0.2)), "tuple of rules"),
         (lambda: MeanField(jm.learners.FictitiousPlay()), "no mean field"),

@@ -1,6 +1,7 @@
 """A model's memory as one vector, on which rest is a square system of equations with the right Jacobian."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
 from scipy.linalg import helmert
 
-from jaxmal.analysis.memories import holds_policy, with_logits
+from jaxmal.analysis.memories import holds_policy, with_memories_read
 from jaxmal.analysis.programs import compiled, evaluation_cost
 from jaxmal.analysis.roots import Approach, Vector, approach_root
 from jaxmal.core.arrays import Logits, expectation, is_logits
@@ -30,11 +31,13 @@ def _last(*arguments: Any) -> Any:
 
 def jacobian_cost(game: Game) -> int:
     """Roughly the operations that it takes to find and factorise one Jacobian of a model."""
-    coordinates = game.num_states * sum(game.num_actions)
+    coordinates = sum(math.prod(game.table_shape(k)) for k in range(game.num_players))
     return coordinates * (evaluation_cost(game) + coordinates**2 // 8)
 
 
-def autonomous(dynamics: Any, game: Game, caller: str, discrete: bool | None, batched: bool = False) -> Team:
+def autonomous(
+    dynamics: Any, game: Game, caller: str, discrete: bool | None, batched: bool = False, roots: bool = False
+) -> Team:
     """The models as maps or as flows, by default as they are defined. They must not change with time."""
     team = Team.of_models(dynamics, check_game(game))
     if discrete is None:
@@ -43,6 +46,11 @@ def autonomous(dynamics: Any, game: Game, caller: str, discrete: bool | None, ba
     team = replace(team.for_iterate(), discrete=True) if discrete else team.for_solve()
     if team.schedules or team.reads_time:
         raise ValueError(f"{caller} needs constant parameters, but dynamics has a schedule or reads the step.")
+    if roots and any(rule.slides and not rule.switches for rule in team.rules):
+        raise ValueError(
+            f"{caller} needs a field that is 0 at rest, but this model's jumps there. BestResponse rests at the Nash "
+            "equilibria, which nash_equilibria finds."
+        )
     if not batched and batch_shape(team):
         raise ValueError(
             f"{caller} takes one game and one set of parameters, but got a batch of shape {batch_shape(team)}."
@@ -52,7 +60,7 @@ def autonomous(dynamics: Any, game: Game, caller: str, discrete: bool | None, ba
             f"{caller} needs the model's Jacobian, which here takes about {jacobian_cost(game):.0e} operations, "
             f"but the limit is {MAX_JACOBIAN_COST:.0e}. solve and simulate have no such limit."
         )
-    return replace(with_logits(team), for_jacobians=True)
+    return replace(with_memories_read(team), for_jacobians=True)
 
 
 prepared = compiled(Team.prepared)
@@ -69,7 +77,7 @@ class Chart:
         self.team, self.anchor = team.at(0.0), memories
         self.template = self.team.moving(memories)
         self.origin, self.unravel = ravel_pytree(self.template)
-        self.holds_policy = list(map(holds_policy, self.team.rules, team.game.num_actions))
+        self.holds_policy = [holds_policy(self.team, player) for player in range(len(memories))]
         pairs = zip(self.team.rules, held or self.team.policy(memories), strict=True)
         self.held = tuple(x if (rule.keeps_q if held else rule.switches) else None for rule, x in pairs)
 
@@ -197,7 +205,8 @@ class Chart:
         """Coordinates of one simplex share a number from 0. The others have −1."""
 
         def number(player: int, _: Any) -> Array:
-            return player * self.team.game.num_states + jnp.arange(self.team.game.num_states)[:, None]
+            rows = [self.team.game.table_shape(k)[0] for k in range(player + 1)]
+            return jnp.arange(sum(rows[:-1]), sum(rows))[:, None]
 
         return self.by_part(number, number, lambda *_: -1)
 

@@ -14,7 +14,7 @@ Choice = Literal["any", "one", "all"]
 
 def legal_masks(game: Game) -> list[np.ndarray]:
     """Each player's legal actions, on the host."""
-    everything = [np.ones((game.num_states, count), bool) for count in game.num_actions]
+    everything = [np.ones(game.table_shape(k), bool) for k in range(game.num_players)]
     return list(map(np.asarray, getattr(game, "legal", None) or everything))
 
 

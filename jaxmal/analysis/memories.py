@@ -10,17 +10,22 @@ from jaxtyping import Array
 
 from jaxmal.analysis.programs import compiled
 from jaxmal.core.arrays import Logits, is_logits, normalise
-from jaxmal.core.axes import batch_shapes, flatten
+from jaxmal.core.axes import batch_shapes, flatten, replace
 from jaxmal.core.checks import is_traced
 from jaxmal.dynamics.logits import WithLogits
 from jaxmal.games.play import Play
 from jaxmal.run.team import Team
 
 
-def holds_policy(rule: Any, actions: int) -> bool:
+def holds_policy(team: Team, player: int) -> bool:
     """Whether the rule's memory is the policy itself, as it is for a policy of no special kind."""
+    rule, actions = team.rules[player], team.game.num_actions[player]
     example = np.arange(1, actions + 1) / (actions * (actions + 1) / 2)
-    if rule.keeps_q or getattr(jax.eval_shape(lambda x: rule.init(x), example), "shape", None) != example.shape:
+    if (
+        rule.keeps_q
+        or player in team.off_simplex
+        or getattr(jax.eval_shape(lambda x: rule.init(x), example), "shape", None) != example.shape
+    ):
         return False
     with jax.ensure_compile_time_eval():
         memory = rule.init(jax.device_put(example))
@@ -44,19 +49,19 @@ def generic(team: Team) -> Team:
     return structure.unflatten(map(one, leaves, batch_shapes(team)))
 
 
-def with_logits(team: Team) -> Team:
+def with_memories_read(team: Team) -> Team:
     """Each model whose policy is a softmax of an array, and whose motion ignores a constant in that, gets `Logits`.
 
-    That constant is then no mode, and the model can rest on a face.
+    That constant is then no mode, and the model can rest on a face. Propensities are told from policies too.
     """
     if team.code is None:
         return team
     example = generic(team)
     if not any(paths := [_candidates(example, player) for player in range(len(team.rules))]):
         return team
-    chosen = [
-        [path for path, fits in zip(*pair, strict=True) if fits] for pair in zip(paths, _fits(example), strict=True)
-    ]
+    fitting, conserved = _fits(example)
+    team = replace(team, off_simplex=tuple(player for player, each in enumerate(conserved) if not each))
+    chosen = [[path for path, fits in zip(*pair, strict=True) if fits] for pair in zip(paths, fitting, strict=True)]
     return team.with_rules(
         WithLogits(rule, own[0]) if own else rule for rule, own in zip(team.rules, chosen, strict=True)
     )
@@ -70,12 +75,12 @@ def _candidates(team: Team, player: int) -> list[tuple[Any, ...]]:
     parts = jax.tree.leaves_with_path(jax.eval_shape(_moving, team)[player], is_leaf=is_logits)
     if any(is_logits(part) for _, part in parts):
         return []
-    return [path for path, part in parts if part.shape == (game.num_states, game.num_actions[player])]
+    return [path for path, part in parts if part.shape == game.table_shape(player)]
 
 
 def _policies(team: Team) -> tuple[Array, ...]:
     rng, game = np.random.default_rng(0), team.game
-    return tuple(normalise(jnp.exp(rng.uniform(-4, 4, (game.num_states, count)))) for count in game.num_actions)
+    return tuple(normalise(jnp.exp(rng.uniform(-4, 4, game.table_shape(k)))) for k in range(game.num_players))
 
 
 @jax.jit
@@ -85,8 +90,8 @@ def _moving(team: Team) -> Any:
 
 
 @compiled
-def _fits(team: Team) -> list[list[Array]]:
-    """For each of each player's candidates, whether it holds logits."""
+def _fits(team: Team) -> tuple[list[list[Array]], list[Array]]:
+    """For each of each player's candidates, whether it holds logits. Also whether each memory keeps its sum."""
     now, policy = team.prepared().at(0.0), _policies(team)
 
     def fits(player: int, path: tuple[Any, ...]) -> Array:
@@ -100,4 +105,8 @@ def _fits(team: Team) -> list[list[Array]]:
         )
         return (abs(policies / x - 1) < 1e-7).all() & (abs(shifted - here) <= 1e-7 * abs(here).max()).all()
 
-    return [[fits(player, path) for path in _candidates(team, player)] for player in range(len(policy))]
+    def keeps_sum(motion: Any) -> Array:
+        return jnp.array([(abs(x.sum(-1)) <= 1e-7 * abs(x).max()).all() for x in jax.tree.leaves(motion)], bool).all()
+
+    fitting = [[fits(player, path) for path in _candidates(team, player)] for player in range(len(policy))]
+    return fitting, list(map(keeps_sum, now.motion(now.init(policy), 0.0)))

@@ -100,6 +100,17 @@ def positive(name: str, values: Any) -> Requirement:
     return Requirement(name, values, (values > 0) & (values < np.inf), "needs to be positive and finite")
 
 
+def whole_number(name: str, values: Any) -> Requirement:
+    values = on_host(values)
+    return Requirement(name, values, (values >= 1) & (values % 1 == 0), "needs to be a whole number from 1")
+
+
+def index_below(name: str, values: Any, count: int) -> Requirement:
+    values = on_host(values)
+    holds = (values >= 0) & (values < count) & (values % 1 == 0)
+    return Requirement(name, values, holds, f"needs to be an index below {count}")
+
+
 def discount_factor(name: str, values: Any) -> Requirement:
     values = on_host(values)
     return Requirement(name, values, (values >= 0) & (values < 1), "needs to lie in [0, 1)")

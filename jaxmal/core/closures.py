@@ -32,9 +32,11 @@ class Closure(Module):
 
     @classmethod
     def of(cls, function: Callable[[Any], Any], example: Any, dtype: Any = np.float64) -> "Closure":
-        """`example` has the shapes of the argument's leaves."""
+        """`example` has the types of the argument's leaves, where a number stands for a scalar of `dtype`."""
         with jax.enable_x64(dtype == np.float64):
-            example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), dtype), example)
+            example = jax.tree.map(
+                lambda leaf: leaf if hasattr(leaf, "dtype") else jax.ShapeDtypeStruct((), dtype), example
+            )
             return cls(_Source(function), *Traced.of(function, example, lifts=is_traced, axis_env=OUTSIDE_SWEEP))
 
     def renewed(self, example: Any, dtype: Any) -> "Closure":

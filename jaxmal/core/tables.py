@@ -20,6 +20,11 @@ def row(table: Array, index: Any) -> Array:
     return jax.lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
 
+def rows_of(table: Array, indices: Array) -> Array:
+    """As `row`, for several indices."""
+    return table.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
 def with_row(table: Array, index: Any, new: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(table, new, index, 0, allow_negative_indices=False)
 

@@ -4,10 +4,12 @@ from jaxmal.dynamics.base import Dynamics, Selection
 from jaxmal.dynamics.mean_field import MeanField
 from jaxmal.dynamics.piecewise import PiecewiseReplicator
 from jaxmal.dynamics.reinforcement import ActorCritic, BoltzmannQ, LenientBoltzmannQ, PolicyGradient, Sarsa
-from jaxmal.dynamics.replicator import Replicator, StateCoupledReplicator, StateGameReplicator
-from jaxmal.dynamics.revision import BrownVonNeumannNash, Logit, Projection, ReplicatorMutator, Smith
+from jaxmal.dynamics.replicator import DiscreteReplicator, Replicator, StateCoupledReplicator, StateGameReplicator
+from jaxmal.dynamics.revision import BestResponse, BrownVonNeumannNash, Logit, Projection, ReplicatorMutator, Smith
 
 __all__ = [
+    "BestResponse",
+    "DiscreteReplicator",
     "ActorCritic",
     "BoltzmannQ",
     "BrownVonNeumannNash",

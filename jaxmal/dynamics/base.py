@@ -29,6 +29,11 @@ class Model(Rule):
     # Whether adding a constant to the payoffs changes nothing, which lets `solve` centre them.
     shift_invariant: ClassVar[bool] = False
 
+    @property
+    def slides(self) -> bool:
+        """Whether paths can slide along a jump of the field, so that `solve` has to take fixed steps."""
+        return self.switches
+
     @abc.abstractmethod
     def motion(self, memory: Memory, play: Play, player: int, time: Array) -> Memory:
         """The memory's rate of change, in all states."""
@@ -62,21 +67,27 @@ class Model(Rule):
 
         With several states that is its Q-value if the game discounts, and otherwise its payoff in the state game.
         """
+        if play.game.hides_state and (discount := self.discount_in(play.game, player)) is not None:
+            return play.observed_q_values(player, discount)
         return play.average(self.payoff_tables(play, player), player)
 
+    def discount_in(self, game: Game, player: int) -> Any:
+        return game.discount_of(player)
+
     def payoff_tables(self, play: Play, player: int) -> Float[Array, "states *actions"]:
-        discount = play.game.discount_of(player)
+        play.game.require_states(f"The state games or joint payoffs that {type(self).__name__} needs here")
+        discount = self.discount_in(play.game, player)
         if play.game.num_states == 1 or discount is None:
             return play.state_games[player]
         return play.joint_q_values(player, discount)
 
 
-def of_averages(play: Play, motion: Logits, by_visit: bool) -> tuple[Logits, Logits]:
+def of_averages(play: Play, player: int, motion: Logits, by_visit: bool) -> tuple[Logits, Logits]:
     """The `factors` of a motion that follows average rewards, on every step or only on visits to a state.
 
     A rare state's actions change those rewards little. Taking all of that factor out would magnify their rounding.
     """
-    share = play.stationary[:, None]
+    share = play.visits(player)[:, None]
     # A state that only restarts lead to is never visited.
     factor = jnp.sqrt(share + 1e-6) * (jnp.where(share > restart_rate(share) ** 0.6, share, 1) if by_visit else 1)
     return Logits(jnp.broadcast_to(factor, motion.log.shape)), Logits(quotient(motion.log, factor))

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import Logits, quotient
+from jaxmal.core.arrays import Logits, einsum, quotient
 from jaxmal.core.axes import replace
 from jaxmal.core.checks import Requirement, positive
 from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.dynamics.base import InLogs, Model, Vector, of_averages
-from jaxmal.games.base import Game
+from jaxmal.games.base import Game, check_size
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.play import Play
 from jaxmal.learners.base import Learner, Transition
@@ -39,9 +39,13 @@ class MeanField(Model):
                 f"MeanField needs a learner, but got a {type(self.learner).__name__}. "
                 "To give each player its own, pass a tuple of MeanFields to solve or iterate."
             )
-        if self.learner.no_mean_field:
-            name = type(self.learner).__name__
-            raise ValueError(f"{name} has no mean field, because {self.learner.no_mean_field}. Use simulate.")
+        reason = (
+            self.learner.no_mean_field
+            or "it draws random numbers of its own" * bool(self.learner.random_numbers)
+            or "its updates of other states depend on the order of the visits" * bool(self.learner.update_all)
+        )
+        if reason:
+            raise ValueError(f"{type(self.learner).__name__} has no mean field, because {reason}. Use simulate.")
         super().__post_init__()
 
     def requirements(self) -> Iterator[Requirement]:
@@ -89,7 +93,7 @@ class MeanField(Model):
 
     def motion(self, memory: Memory, play: Play, player: int, time: Array) -> Memory:
         changes = self.mean_changes(memory, play.policy[player], play, player, time)
-        return jax.tree.map(jnp.multiply, _by_visits(play, changes), changes)
+        return jax.tree.map(jnp.multiply, _by_visits(play, player, changes), changes)
 
     def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
         # The floor lets an action of probability 0 show its mean update.
@@ -108,7 +112,9 @@ class MeanField(Model):
         examples = jax.vmap(lambda a: Transition.example(play.game, player, first, ones / len(ones), time, a))
         by_action = jax.vmap(self.learner.update, (None, 0))(first, examples(jnp.arange(len(ones), dtype=np.int32)))
         shares = jax.tree.map(share, changes, by_action, is_leaf=is_change)
-        return jax.tree.map(jnp.multiply, _by_visits(play, changes), shares), jax.tree.map(quotient, changes, shares)
+        return jax.tree.map(jnp.multiply, _by_visits(play, player, changes), shares), jax.tree.map(
+            quotient, changes, shares
+        )
 
     def mean_changes(self, memory: Memory, policy: Array, play: Play, player: int, time: Array) -> Memory:
         """The mean update in each state, given a visit to it."""
@@ -141,23 +147,28 @@ class MeanField(Model):
         mean_reward = play.average(
             (rewards * outcome_chance).sum(-1) if rewards.shape[-1] > 1 else rewards[..., 0], player
         )
-        chance = jnp.ones((*policy.shape, 1))
-        zero = np.int32(0)
-        cases = transitions(
-            chance, mean_reward[..., None], play.average(stage, player)[..., None], [zero] * len(game.seats), zero
-        )
+        means = [mean_reward, play.average(stage, player)]
+        means = [einsum("os,sa->oa", play.beliefs(player), each) for each in means] if game.hides_state else means
+        chance, zero = jnp.ones((*policy.shape, 1)), np.int32(0)
+        cases = transitions(chance, means[0][..., None], means[1][..., None], [zero] * len(game.seats), zero)
 
         if not self._needs_only_mean_rewards(memory, cases, game):
             shape = (*stage.shape, outcome_chance.shape[-1])
 
             def by_own_action(table: Any) -> Array:
-                return jnp.moveaxis(jnp.broadcast_to(table, shape), 1 + player, 1).reshape(*policy.shape, -1)
+                return jnp.moveaxis(jnp.broadcast_to(table, shape), 1 + player, 1).reshape(
+                    len(stage), policy.shape[1], -1
+                )
 
             chance = by_own_action(play.chance(skip=player)[..., None] * outcome_chance)
-            actions = map(by_own_action, np.indices(shape, np.int32, sparse=True)[1:-1])
-            cases = transitions(
-                chance, by_own_action(rewards), by_own_action(stage[..., None]), actions, by_own_action(following)
+            actions = list(map(by_own_action, np.indices(shape, np.int32, sparse=True)[1:-1]))
+            known, following = (
+                [by_own_action(rewards), by_own_action(stage[..., None]), actions],
+                by_own_action(following),
             )
+            if game.hides_state:
+                chance, known, following = _by_observation(play, player, chance, known, following)
+            cases = transitions(chance, known[0], known[1], known[2], following)
         return jax.vmap(self.learner.mean_update)(memory, cases, chance)
 
     def _needs_only_mean_rewards(self, memory: Memory, cases: Transition, game: Game) -> bool:
@@ -168,13 +179,37 @@ class MeanField(Model):
             varied = {field: getattr(case, field) for field in fields}
             return dependence(lambda varied: self.learner.update(row, case._replace(**varied)), varied)
 
-        outcome = ("actions", "next_state", "next_memory", "next_legal") if game.num_states > 1 else ("actions",)
+        outcome = (
+            ("actions", "next_state", "next_memory", "next_legal")
+            if game.num_states > 1 or game.hides_state
+            else ("actions",)
+        )
         return on("reward", "payoffs") <= Dependence.AFFINE and on(*outcome) == Dependence.NONE
 
 
-def _by_visits(play: Play, changes: Memory) -> Memory:
+def _by_observation(play: Play, player: int, chance: Array, known: Any, following: Array) -> tuple[Array, Any, Array]:
+    """From arrays `(states, own actions, outcomes)` to those by observation, whose outcomes include the hidden state.
+
+    They also include the next observation, which takes the place of the next state.
+    """
+    seen = play.game.observations[player]  # type: ignore[attr-defined]
+    if seen.ndim == 1:
+        chance, following = chance[..., None], seen[following][..., None]
+    else:
+        chance = chance[..., None] * play.game.observation_chances(player)[following]
+        following = jnp.arange(seen.shape[-1], dtype=np.int32)
+    chance = play.beliefs(player)[..., None, None, None] * chance
+    check_size("The table of outcomes by observation, which this mean field needs,", chance.size)
+
+    def spread(table: Array) -> Array:
+        return jax.lax.collapse(jnp.broadcast_to(table, chance.shape).swapaxes(1, 2), 2)
+
+    return spread(chance), jax.tree.map(lambda table: spread(table[..., None]), known), spread(following)
+
+
+def _by_visits(play: Play, player: int, changes: Memory) -> Memory:
     """For each entry of `changes`, the share of time that play spends in its state."""
-    return jax.tree.map(lambda change: jnp.broadcast_to(play.stationary, change.T.shape).T, changes)
+    return jax.tree.map(lambda change: jnp.broadcast_to(play.visits(player), change.T.shape).T, changes)
 
 
 def _each_outcome(table: Array, chance: Float[Array, "states actions outcomes"]) -> Array:
@@ -195,7 +230,7 @@ class _Multiplicative(InLogs):
     def motion(self, memory: Memory, play: Play, player: int, time: Array) -> Memory:
         # The floor lets an action of probability 0 show its growth rate.
         x = play.policy[player] + restart_rate(memory.log)
-        return Logits(play.stationary[:, None] * self.field.mean_changes(x, x, play, player, time) / x)
+        return Logits(play.visits(player)[:, None] * self.field.mean_changes(x, x, play, player, time) / x)
 
     def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
-        return of_averages(play, self.motion(memory, play, player, time), by_visit=True)
+        return of_averages(play, player, self.motion(memory, play, player, time), by_visit=True)

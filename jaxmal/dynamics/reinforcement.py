@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmal.core.arrays import expectation, expected_maximum
-from jaxmal.core.checks import Requirement, positive, within
+from jaxmal.core.checks import Requirement, positive, whole_number, within
 from jaxmal.dynamics.base import Selection, Vector
+from jaxmal.games.base import Game
 from jaxmal.games.play import Play
-from jaxmal.learners.q_learning import leniency_requirement
 from jaxmal.learners.rule import Parameter
 
 
@@ -38,7 +38,7 @@ class LenientBoltzmannQ(BoltzmannQ):
 
     def requirements(self) -> Iterator[Requirement]:
         yield from super().requirements()
-        yield leniency_requirement(self.leniency)
+        yield whole_number("leniency", self.leniency)
 
     def payoffs(self, play: Play, player: int) -> Float[Array, "states actions"]:
         tables, chance = (
@@ -70,8 +70,8 @@ class _TemporalDifference(Selection):
         yield within("learning_rate", self.learning_rate, 0, float("inf"))
         yield positive("temperature", self.temperature)
 
-    def payoff_tables(self, play: Play, player: int) -> Float[Array, "states *actions"]:
-        return play.state_games[player] if play.game.num_states == 1 else play.joint_q_values(player, self.discount)
+    def discount_in(self, game: Game, player: int) -> Parameter:
+        return self.discount
 
 
 class ActorCritic(_TemporalDifference):

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import einsum, expectation, normalise, softmax
+from jaxmal.core.arrays import einsum, expectation, greedy, normalise, softmax
 from jaxmal.core.axes import own_axes
-from jaxmal.core.checks import Requirement, distribution, positive
+from jaxmal.core.checks import Requirement, distribution, positive, within
 from jaxmal.dynamics.base import Dynamics, Vector
 from jaxmal.games.base import Game
 from jaxmal.learners.rule import Legal, Memory, Parameter
@@ -56,6 +56,33 @@ class Logit(Dynamics):
 
     def velocity(self, x: Vector, f: Vector, legal: Legal) -> Vector:
         return softmax(f, legal, self.temperature) - x
+
+
+class BestResponse(Dynamics):
+    """`ẋ = b − x`, where `b` is uniform on the best replies. Its paths can slide, so `solve` takes fixed steps.
+
+    Args:
+        resolution: the length of those steps, which is also the order of their error.
+
+    Example:
+        >>> path = jm.solve(jm.dynamics.BestResponse(), jm.games.matching_pennies(), ([1, 0], [1, 0]), [0, 20])
+        >>> print(path.final.policy[0].round(2))
+        [0.5 0.5]
+    """
+
+    resolution: Parameter = eqx.field(default=1e-4, kw_only=True)
+
+    shift_invariant: ClassVar[bool] = True
+    jumps: ClassVar[bool] = True
+    slides: ClassVar[bool] = True
+    declared_rate: ClassVar[float] = 1.0
+
+    def requirements(self) -> Iterator[Requirement]:
+        yield positive("resolution", self.resolution)
+        yield within("resolution", self.resolution, 0, 1)
+
+    def velocity(self, x: Vector, f: Vector, legal: Legal) -> Vector:
+        return greedy(f, legal) - x
 
 
 class Smith(Dynamics):

@@ -61,6 +61,10 @@ def write_game(game: Game, path: str | os.PathLike[str]) -> None:
 
     check_game(game, single="write_game")
     with _failing_to(f"write {os.fspath(path)}"):
+        if game.hides_state:
+            raise ValueError(
+                "no file format holds a game's observations. Write game.fully_observed(), and keep them apart"
+            )
         for name in itertools.chain(game.player_names, game.state_names, *game.action_names):
             if not name or "\r" in name:
                 raise ValueError(f"a file cannot hold the name {name!r}, which is empty or has a carriage return")

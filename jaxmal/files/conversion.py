@@ -63,10 +63,13 @@ def _from_pycrld(other: Any, discount: Any) -> MarkovGame:
         raise ValueError(
             "The environment has final states, after which pyCRLD starts a new episode; make them absorbing instead."
         )
-    views = getattr(other, "O", None)
-    if views is not None and not all(np.array_equal(view, np.eye(len(other.Sset))) for view in views):
-        raise ValueError("The environment is only partly observable, but players of a MarkovGame see the state.")
     names = [distinct_names(list(map(str, each))) for each in (other.Sset, *other.Aset)]
     return MarkovGame(
-        tuple(other.R), other.T, discount, next_state_rewards=True, state_names=names[0], action_names=names[1:]
+        tuple(other.R),
+        other.T,
+        discount,
+        next_state_rewards=True,
+        state_names=names[0],
+        action_names=names[1:],
+        observations=getattr(other, "O", None),
     )

@@ -59,7 +59,22 @@ class Game(Module):
         return tuple(range(self.num_players))
 
     def policy_shape(self, player: int) -> Shape:
-        return (self.num_states,) * self.has_states + (self.num_actions[player],)
+        return self.table_shape(player)[not self.has_states :]
+
+    def table_shape(self, player: int) -> Shape:
+        """Of a policy with a state axis."""
+        return len(self.observation_names(player)), self.num_actions[player]
+
+    @property
+    def hides_state(self) -> bool:
+        return False
+
+    def observation_names(self, player: int) -> Names:
+        return self.state_names
+
+    def require_states(self, what: str) -> None:
+        if self.hides_state:
+            raise ValueError(f"{what} are not defined in a game with observations, whose players do not see the state.")
 
     def state_index(self, state: int | str) -> int:
         return index_of("state", state, self.state_names)
@@ -92,7 +107,18 @@ class Game(Module):
         return jnp.full(self.num_states, 1 / self.num_states)
 
     def legal_actions(self, player: int) -> Bool[Array, "states actions"]:
-        return jnp.ones((self.num_states, self.num_actions[player]), bool)
+        """By observation."""
+        return jnp.ones(self.table_shape(player), bool)
+
+    def observation_chances(self, player: int) -> Float[Array, "states observations"]:
+        return jnp.eye(self.num_states)
+
+    def by_state(self, player: int, table: Float[Array, "observations actions"]) -> Float[Array, "states actions"]:
+        """The mean of a table over what the player observes in each state."""
+        return table
+
+    def fully_observed(self) -> Self:
+        return self
 
     def discount_of(self, player: int) -> Float[Array, ""] | float | None:
         return 0.0
@@ -116,6 +142,18 @@ class Game(Module):
         parts += [f"states: {_listing(self.state_names)}"] * self.has_states
         parts += [f"batch: {self.batch_shape}"] * bool(self.batch_shape)
         return f"{type(self).__name__}({'; '.join(parts)})"
+
+
+def with_exact_discounts(tree: Any) -> Any:
+    """With each discount that was a float32 back at its decimal value, since 1 / (1 − γ) magnifies the rounding."""
+
+    def one(path: Any, leaf: Array) -> Array:
+        if not any(getattr(key, "name", "") == "discount" for key in path):
+            return leaf
+        decimal = jnp.round(leaf * 1e6) / 1e6
+        return leaf + jax.lax.stop_gradient(jnp.where(decimal.astype(np.float32) == leaf, decimal - leaf, 0))
+
+    return jax.tree.map_with_path(one, tree)
 
 
 def _listing(names: Sequence[str]) -> str:

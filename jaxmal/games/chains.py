@@ -5,6 +5,8 @@ reducible chains keep all their digits.
 """
 
 import functools
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,8 @@ from jaxtyping import Array, Float
 
 from jaxmal.core.arrays import einsum
 from jaxmal.core.tables import row, with_row
+
+_BLOCK = 32
 
 
 def restart_rate(like: Array) -> float:
@@ -53,21 +57,56 @@ def accumulate(
     return _eliminate(rows, states, leak)[:, states + 1 :]
 
 
+def solver(chain: Float[Array, "states states"], leak: Array | float, signed: bool = False) -> Callable[[Array], Array]:
+    """`accumulate`, as a function of the rewards. States go in blocks, so that most of the work is matrix products.
+
+    For `signed` rewards that cancel in the long run it uses no inverse, whose huge entries would each round apart.
+    """
+    leaks = jnp.full((len(chain), 1), leak, chain.dtype)
+    return _in_blocks(chain, leaks, max(_BLOCK, math.ceil(len(chain) / 8)), signed)
+
+
+def _in_blocks(chain: Array, leaks: Float[Array, "states 1"], size: int, signed: bool) -> Callable[[Array], Array]:
+    times, size = functools.partial(einsum, "ij,jk->ik"), min(size, len(chain))
+    exits = jnp.concatenate([chain[:, size:], leaks], 1)
+
+    def eliminated(rewards: Array) -> Array:
+        rows = jnp.concatenate([chain[:size, :size], exits[:size].sum(1, keepdims=True), rewards], 1)
+        return _eliminate(rows, size, 1.0)[:, size + 1 :]
+
+    inverse = eliminated(jnp.eye(size, dtype=chain.dtype))
+    within_block = eliminated if signed else functools.partial(times, inverse)
+    if size == len(chain):
+        return within_block
+    onward, back = times(inverse, exits[:size]), chain[size:, :size]
+    reduced = exits[size:] + times(back, onward)
+    solve_rest = _in_blocks(reduced[:, :-1], reduced[:, -1:], size, signed)
+
+    def solve(rewards: Array) -> Array:
+        own = within_block(rewards[:size])
+        later = solve_rest(rewards[size:] + times(back, own))
+        return jnp.concatenate([own + times(onward[:, :-1], later), later])
+
+    return solve
+
+
 @jax.custom_jvp
 def discounted(chain: Float[Array, "states states"], rewards: Float[Array, " states"], discount: Array) -> Array:
     """`(I − γP)⁻¹ r`."""
+    if len(chain) > 2 * _BLOCK:
+        return solver(discount * chain, 1 - discount)(rewards[:, None])[:, 0]
     return accumulate(discount * chain, rewards[:, None], 1 - discount)[:, 0]
 
 
 @discounted.defjvp
 def _discounted_change(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    """One inverse serves all directions, where differentiating the elimination would repeat it for each."""
+    """One elimination serves all directions, where differentiating it would repeat it for each."""
     (chain, rewards, discount), (on_chain, on_rewards, on_discount) = primals, tangents
-    inverse = accumulate(discount * chain, jnp.eye(len(chain), dtype=chain.dtype), 1 - discount)
-    values = einsum("ij,j->i", inverse, rewards)
+    solve = solver(discount * chain, 1 - discount)
+    values = solve(rewards[:, None])[:, 0]
     gaps = values - values[:, None]
     change = on_rewards + on_discount * values + ((discount * on_chain + on_discount * chain) * gaps).sum(1)
-    return values, einsum("ij,j->i", inverse, change)
+    return values, solve(change[:, None])[:, 0]
 
 
 @jax.jit

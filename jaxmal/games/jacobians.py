@@ -48,7 +48,7 @@ class JacobianPlay(Play):
             )
 
         function.defjvp(derivative, symbolic_zeros=True)
-        return function(self.game, self.policy)
+        return function(self.game.fully_observed(), self.acting)
 
     @cached_property
     def _excursions(self) -> Float[Array, "states entries+1 kinds"]:

@@ -22,7 +22,8 @@ from jaxmal.core.checks import (
     on_host,
     within,
 )
-from jaxmal.games.base import Game, as_action_names, as_names, per_player_arrays
+from jaxmal.games.base import Game, Names, as_action_names, as_names, per_player_arrays
+from jaxmal.games.states import as_initial, as_observations, numbered_observations
 
 
 class MarkovGame(Game):
@@ -30,10 +31,13 @@ class MarkovGame(Game):
 
     Args:
         discount: None for average reward, a number, or a tuple with one per player.
-        initial: the distribution of the first state, uniform by default. It decides the long run of a reducible chain.
+        initial: the first state's name, index or distribution, uniform by default. It decides the long run of a
+            reducible chain. Several indices make a batch, unless they read as a distribution, as `[0, 1]` does.
         successors: in place of `transitions`, the integer table `s′[s, a1..aN]` of a deterministic game.
         next_state_rewards: whether the rewards have a last axis for the next state, `rewards[k][s, a1..aN, s′]`.
         legal: a mask `[s, a]` per player. Entries for illegal actions are unused but still need to be valid numbers.
+        observations: for each player, the chances `O[s, o]` of what it sees, or a table `o[s]` of integers. Policies,
+            Q-values and `legal` then have a row for each observation.
     """
 
     rewards: tuple[Float[Array, "... states joint_action"], ...] = eqx.field(
@@ -48,6 +52,8 @@ class MarkovGame(Game):
     discount: Float[Array, "..."] | tuple[Float[Array, "..."], ...] | None
     initial: Float[Array, "... states"] = eqx.field(metadata=own_axes(1))
     legal: tuple[Bool[Array, "... states actions"], ...] | None = eqx.field(metadata=own_axes(2))
+    observations: tuple[Array, ...] | None = eqx.field(metadata=own_axes(lambda _, leaf: 1 + (leaf.dtype.kind == "f")))
+    observation_counts: Shape = eqx.field(static=True)
     next_state_rewards: bool = eqx.field(static=True)
 
     has_states: ClassVar[bool] = True
@@ -62,6 +68,7 @@ class MarkovGame(Game):
         successors: Any = None,
         next_state_rewards: bool = False,
         legal: Sequence[Any] | None = None,
+        observations: Sequence[Any] | None = None,
         player_names: Sequence[str] | None = None,
         action_names: Sequence[Any] | None = None,
         state_names: Sequence[str] | None = None,
@@ -86,10 +93,8 @@ class MarkovGame(Game):
         else:
             self.successors = _ending_in("successors", _integers(successors), table, "state, each player's action")
 
-        uniform = np.full(states, 1 / states)
-        self.initial = _ending_in(
-            "initial", as_real("initial", uniform if initial is None else initial), (states,), "state"
-        )
+        self.initial = as_real("initial", np.full(states, 1 / states) if initial is None else _first(self, initial))
+        self.observations, self.observation_counts = as_observations(observations, players, states)
         if isinstance(discount, tuple):
             self.discount = tuple(as_real("discount", each) for each in _per_player("discount", discount, players))
         else:
@@ -112,6 +117,9 @@ class MarkovGame(Game):
         else:
             yield within("successors", self.successors, 0, self.num_states - 1)
         yield from distribution("initial", self.initial)
+        for k, seen in enumerate(self.observations or ()):
+            name = f"observations[{k}]"
+            yield from distribution(name, seen) if seen.dtype.kind == "f" else [within(name, seen, 0, np.inf)]
         yield from (discount_factor("discount", each) for each in jax.tree.leaves(self.discount))
         for k, mask in enumerate(self.legal or ()):
             count = on_host(mask).sum(-1)
@@ -135,7 +143,7 @@ class MarkovGame(Game):
         """The rewards, with the largest legal one in place of those for illegal actions."""
         own = range(-1 - self.num_players - self.next_state_rewards, 0)
         used = jnp.array(True)
-        for player, mask in enumerate(self.legal or ()):
+        for player, mask in enumerate(self.fully_observed().legal or ()):
             used &= jnp.expand_dims(mask, [axis for axis in own[1:] if axis != own[1 + player]])
         largest = jnp.where(used, rewards, -jnp.inf).max(tuple(own), keepdims=True)
         return jnp.where(used, rewards, jax.lax.stop_gradient(largest))
@@ -162,8 +170,40 @@ class MarkovGame(Game):
     def legal_actions(self, player: int) -> Bool[Array, "states actions"]:
         return super().legal_actions(player) if self.legal is None else self.legal[player]
 
+    @property
+    def hides_state(self) -> bool:
+        return self.observations is not None
+
+    def observation_names(self, player: int) -> Names:
+        return numbered_observations(self.observation_counts[player]) if self.hides_state else self.state_names
+
+    def observation_chances(self, player: int) -> Float[Array, "states observations"]:
+        if self.observations is None:
+            return super().observation_chances(player)
+        seen = self.observations[player]
+        return normalise(seen) if seen.dtype.kind == "f" else jax.nn.one_hot(seen, self.observation_counts[player])
+
+    def by_state(self, player: int, table: Float[Array, "observations actions"]) -> Float[Array, "states actions"]:
+        if self.observations is None:
+            return table
+        seen = self.observations[player]
+        return (
+            jnp.matmul(normalise(seen), table, precision="highest") if seen.dtype.kind == "f" else table[..., seen, :]
+        )
+
+    def fully_observed(self) -> Self:
+        """An action is legal in a state if it is after any observation there."""
+        legal = self.legal and tuple(self.by_state(k, 1.0 * mask) > 0 for k, mask in enumerate(self.legal))
+        return replace(self, observations=None, observation_counts=(), legal=legal) if self.hides_state else self
+
     def discount_of(self, player: int) -> Float[Array, ""] | None:
         return self.discount[player] if isinstance(self.discount, tuple) else self.discount
+
+
+def _first(game: Game, initial: Any) -> Any:
+    """The distribution of the first state."""
+    given = as_initial(game, initial, ones_are_chances=True)
+    return given.value if given.rank else (np.arange(game.num_states) == on_host(given.value)[..., None])
 
 
 def _ending_in(name: str, array: Array, shape: Shape, axes: str) -> Array:

@@ -15,10 +15,13 @@ from jaxmal.games.normal_form import NormalFormGame
 MAX_HISTORIES = 10**6
 
 
-def with_memory(game: NormalFormGame, length: int, *, discount: Any = None, initial: Any = None) -> MarkovGame:
+def with_memory(
+    game: NormalFormGame, length: int, *, discount: Any = None, initial: Any = None, observations: Any = None
+) -> MarkovGame:
     """The Markov game whose state is the last `length` joint actions of a repeated game, oldest first.
 
-    States are numbered in row-major order of those actions, and named as in "C,D | D,D".
+    States are numbered in row-major order of those actions, and named as in "C,D | D,D". The keywords are those
+    of `MarkovGame`.
     """
     if not isinstance(game, NormalFormGame):
         raise TypeError(f"game is a {type(game).__name__}, but with_memory needs a NormalFormGame.")
@@ -38,6 +41,7 @@ def with_memory(game: NormalFormGame, length: int, *, discount: Any = None, init
         successors=successors,
         discount=discount,
         initial=initial,
+        observations=observations,
         player_names=game.player_names,
         action_names=game.action_names,
         # Commas within action names can make two histories read alike.

@@ -4,20 +4,30 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import einsum, quotient
+from jaxmal.core.arrays import einsum, expectation, quotient
 from jaxmal.games.arrival import until_arrival
 from jaxmal.games.base import Game, check_size
 from jaxmal.games.chains import discounted, passages, restart_rate
+from jaxmal.games.processes import Chain, gains_and_biases
 
 
 class Play:
-    """An unbatched game under a policy. Arrays here always have a state axis, of length 1 in a normal form."""
+    """An unbatched game under a policy. Arrays here always have a state axis, of length 1 in a normal form.
+
+    The `policy` has a row for each of a player's observations, which by default are the states.
+    """
 
     def __init__(self, game: Game, policy: tuple[Float[Array, "states actions"], ...]) -> None:
         self.game, self.policy = game, policy
+
+    @cached_property
+    def acting(self) -> tuple[Float[Array, "states actions"], ...]:
+        """The policy in each state."""
+        return tuple(self.game.by_state(player, x) for player, x in enumerate(self.policy))
 
     def average(self, table: Float[Array, "states *actions"], keep: int | None = None) -> Float[Array, "states ..."]:
         """The mean of `table[s, a1..aN, ...]` over everyone's actions but those of the player `keep`."""
@@ -27,7 +37,7 @@ class Play:
                 states, *others = table.shape
                 count = others.pop(seat)
                 folded = states, math.prod(others[:seat]), count, math.prod(others[seat:])
-                table = einsum("sbal,sa->sbl", table.reshape(folded), self.policy[player])
+                table = einsum("sbal,sa->sbl", table.reshape(folded), self.acting[player])
                 table = table.reshape(len(table), *others)
         return table
 
@@ -37,7 +47,7 @@ class Play:
 
     def chance(self, skip: int | None = None) -> Float[Array, "states *actions"]:
         """The probability of each joint action, leaving out the factor of the player `skip`."""
-        factors = [self.policy[player] for player in self.game.seats]
+        factors = [self.acting[player] for player in self.game.seats]
         return outer([jnp.ones_like(factor) if seat == skip else factor for seat, factor in enumerate(factors)])
 
     def flow(self, weights: Float[Array, "states *actions #outcomes"]) -> Float[Array, "states states"]:
@@ -70,6 +80,20 @@ class Play:
     @cached_property
     def chain(self) -> Float[Array, "states states"]:
         return self.flow(jnp.ones(()))
+
+    @cached_property
+    def process(self) -> Chain:
+        return Chain(self.chain)
+
+    def ahead(self, values: Float[Array, " states"], player: int) -> Float[Array, "states actions"]:
+        """The next state's mean value after each of a player's actions."""
+        return self.average(self.next_mean(values[None, :, None])[..., 0], player)
+
+    @cached_property
+    def long_run(self) -> Float[Array, " states"]:
+        """`stationary`, in less time if there are many states and nothing else needs the passages."""
+        initial = self.game.initial_states()[:, None]
+        return jax.vjp(self.process.gains(), initial)[1](initial)[0][:, 0]
 
     @cached_property
     def rewards(self) -> Float[Array, "states players"]:
@@ -109,12 +133,9 @@ class Play:
         return jnp.maximum(1 - self.elsewhere[:, 0], 0) / (1 + self.absence)
 
     @cached_property
-    def average_reward(self) -> Float[Array, " players"]:
-        return einsum("s,sk->k", self.stationary, self.rewards)
-
-    @cached_property
     def state_games(self) -> tuple[Float[Array, "states *actions"], ...]:
         """Each player's average reward when a joint action is played in one state and the policy elsewhere."""
+        self.game.require_states("State games")
         stages = tuple(self.game.stage_rewards(k) for k in range(self.game.num_players))
         if self.game.num_states == 1:
             return stages
@@ -134,6 +155,34 @@ class Play:
         """`Q = r + γ T V`, for each joint action."""
         future = self.next_mean(self.values(player, discount)[None, :, None])[..., 0]
         return self.game.stage_rewards(player) + discount * future
+
+    def visits(self, player: int) -> Float[Array, " observations"]:
+        """How often the player makes each observation."""
+        if not self.game.hides_state:
+            return self.stationary
+        return einsum("so,s->o", self.game.observation_chances(player), self.stationary)
+
+    def beliefs(self, player: int) -> Float[Array, "observations states"]:
+        """The chance of each state, given the player's observation."""
+        chances = self.game.observation_chances(player).T
+        # The floor gives a belief even where play never goes.
+        weights = chances * (self.stationary + restart_rate(chances))
+        total = weights.sum(1, keepdims=True)
+        return quotient(weights, jnp.where(total > 0, total, 1))
+
+    def observed_q_values(self, player: int, discount: Array | None) -> Float[Array, "observations actions"]:
+        """On the process of a player's observations, whose rewards and moves are averaged with its beliefs."""
+        beliefs, x = self.beliefs(player), self.policy[player]
+        stage = einsum("os,sa->oa", beliefs, self.average(self.game.stage_rewards(player), player))
+        moves = self.average(self.next_mean(self.game.observation_chances(player)[None]), player)
+        moves = einsum("os,sap->oap", beliefs, moves)
+        chain, rewards = Chain(einsum("oa,oap->op", x, moves)), expectation(x, stage)
+        if discount is None:
+            gains, biases = gains_and_biases(chain, rewards)
+            return stage - gains + einsum("oap,p->oa", moves, biases[:, 0])
+        return stage + discount * einsum(
+            "oap,p->oa", moves, chain.discounted(rewards, jnp.asarray(discount, x.dtype))[:, 0]
+        )
 
 
 def _excursion_means(stages: tuple[Array, ...], away: Array, elsewhere: Array) -> tuple[Array, ...]:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import Ranked, batch_shape, over_batch
 from jaxmal.core.checks import Requirement, as_count, as_numbers, distribution, enforce, on_host
-from jaxmal.games.base import Game, Policy, check_size
+from jaxmal.games.base import Game, Policy, check_size, index_of
 
 
 def check_game(game: Any, *, single: str = "") -> Game:
@@ -44,7 +44,7 @@ def one_per_player(game: Game, name: str, entries: Any) -> Sequence[Any]:
 def player_array(game: Game, name: str, player: int, value: Any) -> Float[Array, "... actions"]:
     array, shape = as_numbers(f"{name}[{player}]", value), game.policy_shape(player)
     if array.shape[-len(shape) :] != shape:
-        axes = "states, actions" if game.has_states else "actions"
+        axes = ("observations" if game.hides_state else "states") + ", actions" if game.has_states else "actions"
         raise ValueError(f"{name}[{player}] has shape {array.shape}, but needs to end in ({axes}) = {shape}.")
     return array
 
@@ -106,11 +106,12 @@ def policy_grid(game: Game, points: int, *, state: int | str | None = None, base
     """
     points = as_count("points", points)
     check_game(game, single="policy_grid")
-    states = range(game.num_states) if state is None else [game.state_index(state)]
     legal = [np.asarray(game.legal_actions(k)) for k in range(game.num_players)]
-    simplices, sizes, entries = [], [], game.num_states * sum(game.num_actions)
-    for s, (k, mask) in itertools.product(states, enumerate(legal)):
-        simplices.append((k, s, actions := np.flatnonzero(mask[s])))
+    names = map(game.observation_names, range(game.num_players))
+    rows = [range(len(own)) if state is None else [index_of("state", state, own)] for own in names]
+    simplices, sizes, entries = [], [], sum(mask.size for mask in legal)
+    for s, k in sorted((s, k) for k, own in enumerate(rows) for s in own):
+        simplices.append((k, s, actions := np.flatnonzero(legal[k][s])))
         sizes.append(math.comb(points + len(actions) - 2, len(actions) - 1))
         check_size("The grid", entries := entries * sizes[-1])
 
@@ -126,7 +127,7 @@ def policy_grid(game: Game, points: int, *, state: int | str | None = None, base
 
 def dimensions(game: Game) -> int:
     """Of the space of policies."""
-    return game.num_states * sum(count - 1 for count in game.num_actions)
+    return sum(rows * (count - 1) for rows, count in map(game.table_shape, range(game.num_players)))
 
 
 def policy_from_cube(game: Game, point: Float[Array, " dimensions"]) -> Policy:
@@ -135,7 +136,12 @@ def policy_from_cube(game: Game, point: Float[Array, " dimensions"]) -> Policy:
     With two actions, a coordinate is the probability of the first.
     """
     widths = [count - 1 for count in game.num_actions]
-    parts = jnp.split(point.reshape(game.num_states, sum(widths)), np.cumsum(widths)[:-1], -1)
+    rows = [game.table_shape(k)[0] for k in range(game.num_players)]
+    if game.hides_state:
+        pieces = jnp.split(point, np.cumsum(np.multiply(rows, widths))[:-1])
+        parts = [piece.reshape(shape) for piece, *shape in zip(pieces, rows, widths, strict=True)]
+    else:
+        parts = jnp.split(point.reshape(game.num_states, sum(widths)), np.cumsum(widths)[:-1], -1)
 
     def break_stick(player: int, uniforms: Array) -> Array:
         legal = game.legal_actions(player)

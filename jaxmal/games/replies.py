@@ -13,7 +13,7 @@ Pattern = tuple[Bool[Array, "states *actions"], ...]
 
 
 def legal_profiles(game: Game) -> Bool[Array, "states *actions"]:
-    return outer([game.legal_actions(player) for player in game.seats])
+    return outer([game.fully_observed().legal_actions(player) for player in game.seats])
 
 
 def by_seat(game: Game, tables: Tables) -> Tables:

@@ -13,7 +13,7 @@ from jaxmal.core.checks import Requirement, within
 from jaxmal.games.base import Game
 from jaxmal.games.excursions import mean_reward_rates
 from jaxmal.games.play import Play
-from jaxmal.learners.base import DelayedLearner, Learner, Transition, Visit
+from jaxmal.learners.base import DelayedLearner, Learner, Transition, Visit, uniform_on_others
 from jaxmal.learners.rule import Assign, Legal, Memory, Parameter
 
 
@@ -55,19 +55,20 @@ class Automata(Learner):
         change = self.learning_rate * feedback * (chosen - x)
         if self.penalty_rate is None:
             return change
-        others = jnp.where(legal.sum() > 1, legal * (1 - chosen), chosen)
-        return change + self.penalty_rate * (1 - feedback) * (others / jnp.maximum(legal.sum() - 1, 1) - x)
+        return change + self.penalty_rate * (1 - feedback) * (uniform_on_others(chosen, legal) - x)
 
     def update(self, memory: Memory, transition: Transition) -> Memory:
         return self.reinforce(memory, transition.chosen, transition.reward, transition.legal)
 
     def mean_feedback(self, play: Play, player: int) -> Float[Array, "states *actions #outcomes"]:
-        if play.game.num_states == 1:
+        if play.game.num_states == 1 and not play.game.hides_state:
             return super().mean_feedback(play, player)
         return mean_reward_rates(play, player)[..., None]
 
     def sampled(self, game: Game) -> Learner:
-        return _Network(self, frozen=self.frozen) if game.num_states > 1 or self.cumulative else self
+        return (
+            _Network(self, frozen=self.frozen) if game.num_states > 1 or game.hides_state or self.cumulative else self
+        )
 
 
 class _Ledger(NamedTuple):

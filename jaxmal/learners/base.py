@@ -17,7 +17,7 @@ from jaxmal.learners.rule import Legal, Memory, Rule, is_change
 
 
 class Transition(NamedTuple):
-    """One step, as one player sees it."""
+    """One step, as one player sees it. In a game with observations, its states are the player's observations."""
 
     state: Int[Array, ""]
     action: Int[Array, ""]
@@ -31,6 +31,7 @@ class Transition(NamedTuple):
     next_legal: Legal
     step: Array  # Steps played before this one.
     next_summary: Any = None  # Of `next_memory`, where it is at hand.
+    random: Any = None  # As many uniform numbers in [0, 1) as the learner's `random_numbers` asks for.
 
     @classmethod
     def example(
@@ -46,16 +47,33 @@ class Transition(NamedTuple):
         """1 for the action taken and 0 for the others."""
         return jax.nn.one_hot(self.action, len(self.policy), dtype=self.policy.dtype)
 
+    @property
+    def others(self) -> Float[Array, " actions"]:
+        """Uniform on the other legal actions, or `chosen` if there is none."""
+        return uniform_on_others(self.chosen, self.legal)
+
+
+def uniform_on_others(chosen: Float[Array, " actions"], legal: Legal) -> Float[Array, " actions"]:
+    return jnp.where(legal.sum() > 1, legal * (1 - chosen), chosen) / jnp.maximum(legal.sum() - 1, 1)
+
 
 class Learner(Rule):
     """A sampled rule: define `update`, and `policy` unless the memory is the policy itself."""
 
     # Why the rule has no mean field, if it has none.
     no_mean_field: ClassVar[str] = ""
+    # How many the rule gets on each step, in `transition.random`.
+    random_numbers: ClassVar[int] = 0
+    # A method `(memories, transition)` that gives a change to all states' memories. It is called after `update`.
+    update_all: ClassVar[Callable[..., Memory] | None] = None
 
     @abc.abstractmethod
     def update(self, memory: Memory, transition: Transition) -> Memory:
         """The change to add to this state's memory."""
+
+    def updates_all_now(self, transition: Transition) -> Array | bool:
+        """Whether `update_all` is due after this step."""
+        return True
 
     @property
     def multiplicative(self) -> bool:
@@ -67,7 +85,12 @@ class Learner(Rule):
 
     def sample_calls(self, game: Game, player: int, step: Array) -> list[Any]:
         memory, policy, *_ = results = super().sample_calls(game, player, step)
-        return [*results, self.update(memory, Transition.example(game, player, memory, policy, step, jnp.int32(0)))]
+        seen = Transition.example(game, player, memory, policy, step, jnp.int32(0))
+        seen = seen._replace(random=jnp.zeros(self.random_numbers))
+        if self.update_all:
+            memories = jax.vmap(self.init)(jnp.ones(game.table_shape(player)))
+            results += [self.update_all(memories, seen), self.updates_all_now(seen)]
+        return [*results, self.update(memory, seen)]
 
     @property
     def change_of_taken(self) -> Callable[[Array, Transition], Array] | None:
@@ -103,7 +126,7 @@ class Learner(Rule):
         return jax.tree.map(mean, changes, memory, is_leaf=is_change)
 
     def rate_and_discount(self, game: Game, player: int) -> tuple[Array, Array]:
-        if not self.keeps_q:
+        if not self.keeps_q or self.random_numbers:
             return super().rate_and_discount(game, player)
         ones, actions = jnp.ones(count := game.num_actions[player]), jnp.arange(count, dtype=jnp.int32)[:, None]
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxmal.core.arrays import Logits, greedy, normalise
 from jaxmal.core.checks import Requirement, within
 from jaxmal.learners.base import Learner, Transition
-from jaxmal.learners.rule import Legal, Memory, Parameter
+from jaxmal.learners.rule import Assign, Legal, Memory, Parameter
 
 
 class Hedge(Learner):
@@ -29,6 +29,42 @@ class Hedge(Learner):
     def update(self, memory: Memory, transition: Transition) -> Memory:
         # Subtracting the mean payoff changes no policy, and keeps the leading logit near 0.
         return Logits(self.learning_rate * (transition.payoffs - (transition.policy * transition.payoffs).sum()))
+
+
+class _Recalled(NamedTuple):
+    logits: Logits
+    last: Any
+
+
+class OptimisticHedge(Learner):
+    """`x′ ∝ x exp(α (2 u − u_last))`: Hedge that counts the latest payoffs twice. The first `u_last` is 0.
+
+    Under `iterate`, its mean field converges in zero-sum games, where Hedge's spirals out.
+
+    Args:
+        learning_rate: α.
+
+    Example:
+        >>> model, start = jm.dynamics.MeanField(jm.learners.OptimisticHedge(0.2)), ([0.9, 0.1], [0.5, 0.5])
+        >>> print(jm.iterate(model, jm.games.matching_pennies(), start, 5000).final.policy[0].round(3))
+        [0.5 0.5]
+    """
+
+    learning_rate: Parameter
+
+    def requirements(self) -> Iterator[Requirement]:
+        yield within("learning_rate", self.learning_rate, 0, float("inf"))
+
+    def init(self, start: Float[Array, " actions"]) -> Memory:
+        return _Recalled(Logits.of(start), jnp.zeros_like(start))
+
+    def policy(self, memory: Memory, legal: Legal) -> Float[Array, " actions"]:
+        return memory.logits.policy
+
+    def update(self, memory: Memory, transition: Transition) -> Memory:
+        hoped = 2 * transition.payoffs - memory.last
+        change = self.learning_rate * (hoped - (transition.policy * hoped).sum())
+        return _Recalled(Logits(change), Assign(transition.payoffs))
 
 
 class _Tally(NamedTuple):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmal.core.arrays import WITHOUT_NAN, expected_maximum
-from jaxmal.core.checks import Requirement, on_host, within
+from jaxmal.core.checks import Requirement, on_host, whole_number, within
 from jaxmal.learners.base import Learner, Transition
 from jaxmal.learners.exploration import Exploration, Greedy
 from jaxmal.learners.rule import Assign, Legal, Memory, Parameter
@@ -86,11 +86,6 @@ class _Collected(NamedTuple):
     count: Any
 
 
-def leniency_requirement(leniency: Parameter) -> Requirement:
-    leniency = on_host(leniency)
-    return Requirement("leniency", leniency, (leniency >= 1) & (leniency % 1 == 0), "needs to be a whole number from 1")
-
-
 class LenientQ(QLearning):
     """`ΔQ[a] = α (the best of κ targets − Q[a])`, once the action has been taken κ = `leniency` more times."""
 
@@ -100,7 +95,7 @@ class LenientQ(QLearning):
 
     def requirements(self) -> Iterator[Requirement]:
         yield from super().requirements()
-        yield leniency_requirement(self.leniency)
+        yield whole_number("leniency", self.leniency)
 
     def init(self, start: Float[Array, " actions"]) -> Memory:
         return _Collected(start, jnp.zeros_like(start), jnp.zeros(start.shape, jnp.int32))

@@ -33,15 +33,17 @@ class Coordinate(NamedTuple):
         return cls(
             player,
             index_of("action", action, labels.actions[player]),
-            index_of("state", state, labels.states or ("0",)),
+            index_of("state", state, labels.rows(player) or ("0",)),
         )
 
     def of(self, labels: Labels, policy: Sequence[Any]) -> np.ndarray:
         return np.asarray(policy[self.player])[(..., self.state, self.action) if labels.states else (..., self.action)]
 
     def title(self, labels: Labels) -> str:
-        where = f" in {labels.states[self.state]}" if labels.states else ""
-        return text(f"{labels.players[self.player]}: P({labels.actions[self.player][self.action]}){where}")
+        return text(f"{labels.players[self.player]}: P({labels.actions[self.player][self.action]}){self.place(labels)}")
+
+    def place(self, labels: Labels) -> str:
+        return f" in {rows[self.state]}" if (rows := labels.rows(self.player)) else ""
 
 
 @dataclasses.dataclass(frozen=True)

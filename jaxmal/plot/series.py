@@ -57,7 +57,7 @@ def _over_time(
     title = f"{labels.players[where.player]}: {'Q-value' if name == 'q' else 'probability'}"
     ax.set(
         xlabel="step" if shown.ts.dtype.kind == "i" or learners else "time",
-        ylabel=text(title + (f" in {labels.states[where.state]}" if labels.states else "")),
+        ylabel=text(title + where.place(labels)),
     )
     ax.margins(x=0)
     if name == "policy":

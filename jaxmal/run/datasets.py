@@ -35,6 +35,7 @@ def trajectory_dataset(trajectory: Trajectory) -> xarray.Dataset:
     )
     coordinates |= {f"action_{k}": list(names) for k, names in enumerate(labels.actions)}
     coordinates |= {"state": list(labels.states)} if labels.states else {}
+    coordinates |= {f"observation_{k}": list(names) for k, names in enumerate(labels.observations or ())}
 
     def joint(array: Any, leading: int) -> tuple[str, ...]:
         # A population meets itself, and an axis cannot appear twice.
@@ -45,7 +46,7 @@ def trajectory_dataset(trajectory: Trajectory) -> xarray.Dataset:
         for k, array in enumerate(getattr(trajectory, name) or ()):
             if array is not None:
                 variables[f"{name}_{k}"] = (
-                    (*runs, "time", *state, f"action_{k}"),
+                    (*runs, "time", *((f"observation_{k}",) if labels.observations else state), f"action_{k}"),
                     array,
                     {"player": labels.players[k]},
                 )
@@ -56,6 +57,9 @@ def trajectory_dataset(trajectory: Trajectory) -> xarray.Dataset:
         variables["rewards"] = ((*runs, "until", "player"), trajectory.rewards)
         axes = (*runs, "until", *state)
         variables["frequencies"] = ((*axes, *joint(trajectory.frequencies, len(axes))), trajectory.frequencies)
+    for name in ("stopped", "stopped_at", "states", "actions", "observations"):
+        if (array := getattr(trajectory, name)) is not None:
+            variables[name] = ((*runs, "step", "seat")[: array.ndim], array)
     if trajectory.switches is not None:
         for name, array in trajectory.switches._asdict().items():
             variables[f"switch_{name}"] = ((*runs, "switch", *joint(array, rank + 1))[: array.ndim], array)

@@ -29,6 +29,8 @@ class Status(enum.IntEnum):
     BAD_PLAY = 10
     NO_REST_POINT = 11
     NO_BOUNDARY = 12
+    BAD_FORCE = 13
+    NO_KEY = 14
 
 
 _REASONS = {
@@ -41,6 +43,8 @@ _REASONS = {
     Status.TOO_MANY_STEPS: "it needs more than max_steps steps; raise max_steps, or shorten the horizon",
     Status.TOO_MANY_SWITCHES: "it changed cell more than max_switches times; raise PiecewiseReplicator's max_switches",
     Status.BAD_PLAY: "an observed action or state is not an index of its game",
+    Status.BAD_FORCE: "a forced action is not a legal one",
+    Status.NO_KEY: "it leaves its first state, a choice or a move to chance, which needs key=",
     Status.NO_REST_POINT: "no rest point was found from its guess; try a closer one, or rest_points",
     Status.NO_BOUNDARY: "the search for its nearest boundary did not converge",
     Status.NO_DERIVATIVE: "its path has no derivative: it starts on a tie of Q-values, or meets two ties at once",

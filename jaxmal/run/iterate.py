@@ -12,8 +12,9 @@ from jaxmal.backend import Mode
 from jaxmal.games.base import Game
 from jaxmal.run.failures import Run, then
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
-from jaxmal.run.starts import as_start, begin, end
-from jaxmal.run.stepping import Steps, Stretches, apply_change, take_steps
+from jaxmal.run.starts import as_start, begin, end, first_step
+from jaxmal.run.stepping import Steps, Stretches, apply_change, take_steps, watches_greedy
+from jaxmal.run.stopping import Until, as_stop, greedy_changed
 from jaxmal.run.team import Memories, Team, motion_at
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
@@ -26,6 +27,7 @@ def iterate(
     *,
     save_every: int = 1,
     save: Callable[[Snapshot], Any] | None = None,
+    until: Until = None,
     throw: bool = True,
     dtype: DTypeLike = np.float64,
 ) -> Trajectory:
@@ -36,6 +38,7 @@ def iterate(
         start: a policy or `QValues` per player, or an earlier run's `.final`.
         save_every: the start and the last step are saved as well.
         save: a function of one run's `Snapshot`, whose results are kept, in `.saved`, instead of the policies.
+        until: `StableGreedy(steps)`, or a function of one run's `Snapshot` that says at each save whether to stop.
         throw: if false, a failed run has NaN values and `ok` false instead of raising.
         dtype: the precision in which to compute. float32 is faster, and loses small changes.
 
@@ -51,7 +54,7 @@ def iterate(
     team = Team.of_models(dynamics, game, dtype).for_iterate()
     start = as_start(team, start)
     clock = Steps.of(start, steps, save_every)
-    problem = Problem(team, start, clock, as_save(team, save, dtype))
+    problem = Problem(team, start, clock, as_save(team, save, dtype, False), None, as_stop(team, until, dtype, False))
     check_fits(problem, clock.saves)
     return trajectory(_Iterate(Stretches.of(problem), dtype=dtype), problem, clock.ts, throw)
 
@@ -61,19 +64,20 @@ class _Iterate(Run):
     stretches: Stretches
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
-        problem, clock = problem.prepared(), problem.clock
-        memories, status = begin(problem.team, problem.start, clock.first)
-        memories, saved, seen = take_steps(problem, self.stretches, memories, _advance, _observe, mode)
-        final = problem.final(end(problem.team, memories, clock.first + clock.count))
-        return {**saved, "final": final}, then(status, (False, seen))
+        problem = problem.prepared()
+        memories, status = begin(problem.team, problem.start, first_step(problem.start))
+        taken = take_steps(problem, self.stretches, memories, _advance, _observe, mode)
+        final = problem.final(end(problem.team, taken.state, taken.step, unchanged=taken.unchanged))
+        return {**taken.kept, **taken.stopping, "final": final}, then(status, (False, taken.status))
 
 
 def next_memories(team: Team, memories: Memories, step: Array) -> Memories:
     return tuple(map(apply_change, memories, motion_at(team, memories, step)))
 
 
-def _advance(problem: Problem, memories: Memories, step: Array) -> Memories:
-    return next_memories(problem.team, memories, step)
+def _advance(problem: Problem, memories: Memories, step: Array) -> tuple[Memories, Array | None]:
+    following = next_memories(problem.team, memories, step)
+    return following, greedy_changed(problem.team.at(step), memories, following) if watches_greedy(problem) else None
 
 
 def _observe(problem: Problem, memories: Memories, step: Array) -> tuple[Memories, Any, Array]:

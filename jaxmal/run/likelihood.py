@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmal.backend import Mode, run_batch
-from jaxmal.core.axes import Module, batch_shape, own_axes
-from jaxmal.core.checks import Requirement, as_numbers, enforce, on_host, satisfied
+from jaxmal.core.axes import Module, batch_shape, own_axes, replace
+from jaxmal.core.checks import Requirement, as_numbers, enforce, index_below, satisfied
 from jaxmal.games.base import Game
 from jaxmal.games.policies import one_per_player
 from jaxmal.games.sampling import Sampler
@@ -24,21 +24,18 @@ from jaxmal.run.team import Team
 class _Observed(Module):
     actions: tuple[Float[Array, "... steps"], ...] = eqx.field(metadata=own_axes(1))
     states: Float[Array, "... steps"] | None = eqx.field(metadata=own_axes(1))
+    observations: tuple[Float[Array, "... steps"], ...] | None = eqx.field(default=None, metadata=own_axes(1))
 
     def requirements(self, game: Game) -> list[Requirement]:
         columns = [(f"actions[{seat}]", self.actions[seat], game.num_actions[k]) for seat, k in enumerate(game.seats)]
         columns += [] if self.states is None else [("states", self.states, game.num_states)]
-        return [_index_below(*column) for column in columns]
+        columns += [("observations", seen, game.table_shape(k)[0]) for k, seen in enumerate(self.observations or ())]
+        return [index_below(*column) for column in columns]
 
 
-def _index_below(name: str, values: Any, count: int) -> Requirement:
-    values = on_host(values)
-    return Requirement(
-        name, values, (values >= 0) & (values < count) & (values % 1 == 0), f"needs to be an index below {count}"
-    )
-
-
-def log_likelihood(learner: Any, game: Game, start: Any, actions: Any, states: Any = None) -> Float[Array, "..."]:
+def log_likelihood(
+    learner: Any, game: Game, start: Any, actions: Any, states: Any = None, observations: Any = None
+) -> Float[Array, "..."]:
     """`Σ_t Σ_k ln x_k(t)[a_k(t)]`: the log-probability of the players' choices, replaying what they learned.
 
     It is differentiable in the learner, the game and the start. The chance of the game's own transitions is left out.
@@ -46,9 +43,19 @@ def log_likelihood(learner: Any, game: Game, start: Any, actions: Any, states: A
     Args:
         actions: a tuple with each player's action indices `(..., steps)`, or one array `(..., steps, players)`.
         states: in a Markov game, the state in which each step was played, `(..., steps)`. One more may follow.
+        observations: where the game leaves them to chance, what each player saw, `(..., steps, players)`.
     """
     team = sampling(Team.of_learners(learner, game))
     start, observed = as_start(team, start), _as_observed(game, actions, states)
+    if any(rule.random_numbers for rule in team.rules):
+        raise ValueError(
+            "A learner draws random numbers of its own, so the observed play does not tell what it learned."
+        )
+    if observations is not None or any(each.ndim > 1 for each in getattr(game, "observations", None) or ()):
+        table = as_numbers("observations", () if observations is None else observations)
+        if table.shape[-2:] != (shape := (observed.actions[0].shape[-1], game.num_players)) or not game.hides_state:
+            raise ValueError(f"observations needs to end in (steps, players) = {shape}, in a game that has them.")
+        observed = replace(observed, observations=tuple(table[..., k] for k in range(game.num_players)))
     batch_shape((team, start, observed))
     enforce(observed.requirements(game))
     return run_batch(_Replay(), (team, start, observed, first_step(start)), throw=True)[0]
@@ -94,17 +101,22 @@ class _Replay(Run):
         states = jnp.zeros(steps, jnp.int32) if observed.states is None else observed.states.astype(jnp.int32)
         # What is learned from the last step affects no choice, so its next state does not matter.
         following = jnp.append(states[1:steps], states[-1])
+        if observed.observations is None:
+            views = jax.vmap(sampler.observe, (0, None))(jnp.append(states[0], following), jnp.zeros(0))
+        else:
+            views = tuple(jnp.append(column, column[-1]).astype(jnp.int32) for column in observed.observations)
 
         def step(players: Players, seen: Any) -> tuple[Players, Any]:
-            index, actions, following = seen
+            index, actions, following, views = seen
             current = Round(team, players, first + index)
             chances = jnp.stack([current.policy[k][action] for k, action in zip(game.seats, actions, strict=True)])
             valid = satisfied(current.team.requirements()) if team.schedules else True
             rewards = sampler.rewards((players.state, *actions), following)
-            return current.finish(actions, rewards, following), (jnp.log(chances).sum(), valid)
+            return current.finish(actions, rewards, following, views)[0], (jnp.log(chances).sum(), valid)
 
         memories, status = begin(team, start, first)
-        seen = jnp.arange(steps, dtype=jnp.int32), actions, following
-        terms, valid = jax.lax.scan(step, Players.of(team, start, memories, states[0], first), seen)[1]
+        seen = jnp.arange(steps, dtype=jnp.int32), actions, following, tuple(view[1:] for view in views)
+        players = Players.of(team, start, memories, states[0], tuple(view[0] for view in views), first)
+        terms, valid = jax.lax.scan(step, players, seen)[1]
         checks = (satisfied(observed.requirements(game)), Status.BAD_PLAY), (jnp.all(valid), Status.BAD_RULE)
         return terms.sum(), then(status, *checks)

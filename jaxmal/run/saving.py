@@ -17,6 +17,7 @@ from jaxmal.core.axes import batch_shape, own_axes, record, replace
 from jaxmal.core.checks import is_traced, real_dtype, satisfied
 from jaxmal.core.closures import Closure
 from jaxmal.core.tables import where
+from jaxmal.games.base import with_exact_discounts
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import Run, Status, first_failure
 from jaxmal.run.team import Memories, Team
@@ -36,6 +37,7 @@ class Problem:
     clock: Any = dataclasses.field(metadata=own_axes(lambda _, leaf: leaf.ndim))
     save: Closure | None
     options: Any = None
+    stop: Any = None
     # JAX's precision, in which the results will be.
     precision: np.dtype = dataclasses.field(default_factory=real_dtype, metadata={"static": True})
 
@@ -43,15 +45,7 @@ class Problem:
         return dataclasses.replace(self, team=self.as_meant().team.prepared())
 
     def as_meant(self) -> "Problem":
-        """With a float32 discount back at its decimal value, since 1 / (1 − γ) magnifies the rounding."""
-
-        def one(path: Any, leaf: Array) -> Array:
-            if not any(getattr(key, "name", "") == "discount" for key in path):
-                return leaf
-            decimal = jnp.round(leaf * 1e6) / 1e6
-            return leaf + jax.lax.stop_gradient(jnp.where(decimal.astype(np.float32) == leaf, decimal - leaf, 0))
-
-        return dataclasses.replace(self, team=jax.tree.map_with_path(one, self.team)) if self.is_widened else self
+        return dataclasses.replace(self, team=with_exact_discounts(self.team)) if self.is_widened else self
 
     @property
     def is_widened(self) -> bool:
@@ -60,8 +54,10 @@ class Problem:
     def final(self, state: State) -> State:
         return state.with_bits() if self.is_widened else state
 
-    def observe(self, memories: Memories, time: Array) -> tuple[dict[str, Any], Int[Array, ""]]:
-        """What is kept of one run at one time, and whether the run is still sound."""
+    def observe(
+        self, memories: Memories, time: Array, state: Array | None = None
+    ) -> tuple[dict[str, Any], Int[Array, ""]]:
+        """What is kept of one run at one time, and whether the run is still sound. `stopped` says if it is to stop."""
         team, game = self.team.at(time), self.team.game
         policy, q = team.policy(memories), team.q(memories)
         # Probabilities are too small for their sum to overflow.
@@ -74,13 +70,18 @@ class Problem:
         )
         # Rounding errors, within the slack, would otherwise make the policy an invalid start.
         policy = tuple(jnp.where(x < 0, 0, x) for x in policy)
-        if self.save is None:
-            return {"policy": as_users_see(game, policy), "q": as_users_see(game, q)}, status
+        kept = {} if self.save else {"policy": as_users_see(game, policy), "q": as_users_see(game, q)}
+        functions = {
+            name: each for name, each in [("saved", self.save), ("stopped", self.stop and self.stop.test)] if each
+        }
+        if not functions:
+            return kept, status
         # A function that checks its policy must not raise for a run that has failed already.
         policy = where(
             status == Status.OK, policy, tuple(normalise(1.0 * game.legal_actions(k)) for k in range(len(policy)))
         )
-        return {"saved": self.save(Snapshot(time, *as_users_see(game, (policy, q))))}, status
+        snapshot = Snapshot(time, *as_users_see(game, (policy, q)), state)  # type: ignore[call-arg]
+        return kept | {name: function(snapshot) for name, function in functions.items()}, status
 
 
 def as_dtype(dtype: Any) -> np.dtype:
@@ -89,25 +90,28 @@ def as_dtype(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
-def as_save(team: Team, save: Callable[[Snapshot], Any] | None, dtype: np.dtype) -> Closure | None:
+def as_save(
+    team: Team, save: Callable[[Snapshot], Any] | None, dtype: np.dtype, sampled: bool, name: str = "save"
+) -> Closure | None:
     if save is None:
         return None
     if not callable(save):
-        raise TypeError(f"save is {save!r:.60}, but needs to be a function of a snapshot with .t, .policy and .q.")
+        raise TypeError(f"{name} is {save!r:.60}, but needs to be a function of a snapshot with .t, .policy and .q.")
     policy = tuple(jax.ShapeDtypeStruct(team.game.policy_shape(k), dtype) for k in range(team.game.num_players))
     q = tuple(x if rule.keeps_q else None for x, rule in zip(policy, team.rules, strict=True))
-    return Closure.of(save, Snapshot(0.0, policy, q if any(q) else None), dtype)  # type: ignore[arg-type]
+    state = jax.ShapeDtypeStruct((), np.int32) if sampled else None
+    return Closure.of(save, Snapshot(0.0, policy, q if any(q) else None, state), dtype)  # type: ignore[arg-type]
 
 
 def check_fits(problem: Problem, saves: int, more_per_save: int = 0, more_per_run: int = 0) -> None:
     game, rules = problem.team.game, problem.team.rules
-    kept = state = game.num_states * sum(
-        count * (1 + rule.keeps_q) for count, rule in zip(game.num_actions, rules, strict=True)
-    )
+    kept = state = sum(math.prod(game.table_shape(k)) * (1 + rule.keeps_q) for k, rule in enumerate(rules))
     if problem.save is not None:
         kept = sum(leaf.size for leaf in jax.tree.leaves(problem.save.traced.results))
     per_run = saves * (kept + more_per_save) + 3 * state + more_per_run
-    way_out = "Save less often (ts, save_every, max_switches), keep less with save=, or reduce each run inside sweep."
+    way_out = (
+        "Save less often (ts, save_every, max_switches, trace), keep less with save=, or reduce each run inside sweep."
+    )
     refuse_oversized(
         (math.prod(batch_shape(problem)) * per_run + saves) * real_dtype().itemsize, way_out, is_traced(problem)
     )
@@ -115,7 +119,7 @@ def check_fits(problem: Problem, saves: int, more_per_save: int = 0, more_per_ru
 
 def trajectory(job: Run, problem: Problem, ts: Any, throw: bool) -> Trajectory:
     results, ok = run_batch(job, problem, throw=throw, on_host=True)
-    final, blank = results.pop("final"), dict.fromkeys(SERIES)
+    final, blank = results.pop("final"), dict.fromkeys([*SERIES, "stopped", "stopped_at"])
     # This skips the constructor, which is slow.
     return replace(
         object.__new__(Trajectory),

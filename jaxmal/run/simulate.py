@@ -16,14 +16,16 @@ from jaxmal.backend import Mode
 from jaxmal.core.arrays import compensated_add
 from jaxmal.core.axes import batch_shape, broadcast_batch
 from jaxmal.core.checks import as_count
+from jaxmal.core.tables import with_row
 from jaxmal.games.base import Game
 from jaxmal.games.sampling import Sampler
 from jaxmal.run.failures import Run, then
-from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform
+from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform, uniforms
 from jaxmal.run.play.rounds import Index, Players, Round, sampling
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
-from jaxmal.run.starts import as_start, begin, end
-from jaxmal.run.stepping import Steps, Stretches, take_steps
+from jaxmal.run.starts import as_start, begin, end, first_step
+from jaxmal.run.stepping import Steps, Stretches, take_steps, watches_greedy
+from jaxmal.run.stopping import Until, as_stop
 from jaxmal.run.team import Team
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
@@ -38,7 +40,9 @@ def simulate(
     save_every: int = 1,
     runs: int | None = None,
     record: bool = False,
+    trace: bool = False,
     save: Callable[[Snapshot], Any] | None = None,
+    until: Until = None,
     throw: bool = True,
     dtype: DTypeLike = np.float64,
 ) -> Trajectory:
@@ -50,7 +54,9 @@ def simulate(
         save_every: the start and the last step are saved as well.
         runs: adds a first axis of this many repeats.
         record: also keep `.rewards` and `.frequencies`, the means between consecutive saves.
+        trace: also keep `.states` and `.actions`, of every step.
         save: a function of one run's `Snapshot`, whose results are kept, in `.saved`, instead of the policies.
+        until: `StableGreedy(steps)`, or a function of one run's `Snapshot` that says at each save whether to stop.
         throw: if false, a failed run has NaN values and `ok` false instead of raising.
         dtype: the precision in which to compute. float32 is faster, and loses small changes and chances below 6e-8.
 
@@ -68,14 +74,16 @@ def simulate(
     clock, batch = Steps.of(start, steps, save_every), batch_shape((team, start))
     padding = (1,) * (len(broadcast_batch([batch, key.shape])) - len(batch))
     shape = batch if runs is None else (as_count("runs", runs), *padding, *batch)
-    kept, words = as_save(team, save, dtype), jax.random.key_data(key)
+    kept, stop = as_save(team, save, dtype, True), as_stop(team, until, dtype, True)
+    words, traced = jax.random.key_data(key), int(clock.count) if trace else None
 
     def problem(index: Any) -> Problem:
-        return Problem(team, start, clock, kept, Seed(words, index))
+        return Problem(team, start, clock, kept, Seed(words, index), stop)
 
-    check_fits(problem(np.broadcast_to(0, shape)), clock.saves, record * game.num_states * math.prod(game.num_actions))
+    more = record * game.num_states * math.prod(game.num_actions), (traced or 0) * (1 + 2 * len(game.seats))
+    check_fits(problem(np.broadcast_to(0, shape)), clock.saves, *more)
     inputs = problem(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
-    return trajectory(_Simulate(Stretches.of(inputs), bool(record), dtype=dtype), inputs, clock.ts, throw)
+    return trajectory(_Simulate(Stretches.of(inputs), bool(record), traced, dtype=dtype), inputs, clock.ts, throw)
 
 
 class _Tally(NamedTuple):
@@ -89,13 +97,17 @@ class _Tally(NamedTuple):
 class _Play(NamedTuple):
     players: Players
     generator: Generator
+    # For observations and for the rules' own numbers, so that asking for those changes no other draw.
+    spare: Generator
     tally: _Tally | None
+    trace: Int[Array, "steps columns"] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Simulate(Run):
     stretches: Stretches
     record: bool
+    traced_steps: int | None
 
     def check_derivative(self, first: bool) -> None:
         raise TypeError(
@@ -105,51 +117,68 @@ class _Simulate(Run):
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
         problem = problem.as_meant()
-        team, game, clock = problem.team, problem.team.game, problem.clock
-        memories, status = begin(team, problem.start, clock.first)
-        generator, drawn = uniform(problem.options.generator(clock.first))
-        state = getattr(problem.start, "location", None)
+        team, game, first = problem.team, problem.team.game, first_step(problem.start)
+        (memories, status), sampler = begin(team, problem.start, first), Sampler(game)
+        generator, drawn = uniform(problem.options.generator(jnp.asarray(first)))
+        state = getattr(problem.start, "state", None)
         state = choose(game.initial_states(), drawn) if state is None else state
+        spare, drawn = uniforms(problem.options.generator(~jnp.asarray(first)), sampler.observing_draws)
+        seen = (game.hides_state and getattr(problem.start, "observations", None)) or sampler.observe(state, drawn)
         zeros, counts = jnp.zeros(game.num_players), jnp.zeros(game.stage_rewards(0).shape, jnp.int32)
+        seats = len(game.seats)
+        columns = 1 + seats * (1 + game.hides_state)
         play = _Play(
-            Players.of(team, problem.start, memories, state, clock.first),
+            Players.of(team, problem.start, memories, state, seen, first),
             generator,
+            spare,
             _Tally(zeros, zeros, counts) if self.record else None,
+            None if self.traced_steps is None else jnp.full((self.traced_steps, columns), -1, jnp.int32),
         )
-        advance = functools.partial(_advance, Sampler(game))
-        play, (saved, means), seen = take_steps(problem, self.stretches, play, advance, _observe, mode)
-        players = play.players
-        final = problem.final(
-            end(team, players.memories.whole(), clock.first + clock.count, players.state, players.earned)
-        )
-        means = {name: series[1:] for name, series in means.items()}
-        return {**saved, **means, "final": final}, then(status, (False, seen))
+        taken = take_steps(problem, self.stretches, play, functools.partial(_advance, sampler), _observe, mode)
+        players, trace = taken.state.players, taken.state.trace
+        played = {"state": players.state, "observations": players.seen, "earned": players.earned}
+        final = end(team, players.memories.whole(), taken.step, unchanged=taken.unchanged, **played)
+        results = {
+            name: series[1:] if name in ("rewards", "frequencies") else series for name, series in taken.kept.items()
+        }
+        if trace is not None:
+            results |= {"states": trace[:, 0], "actions": trace[:, 1 : 1 + seats]}
+            results |= {"observations": trace[:, 1 + seats :]} if game.hides_state else {}
+        return {**results, **taken.stopping, "final": problem.final(final)}, then(status, (False, taken.status))
 
 
-def _advance(sampler: Sampler, problem: Problem, play: _Play, step: Index) -> _Play:
+def _advance(sampler: Sampler, problem: Problem, play: _Play, step: Index) -> tuple[_Play, Array | None]:
     current, generator, actions = Round(problem.team, play.players, step), play.generator, []
     for player in problem.team.game.seats:
         generator, drawn = uniform(generator)
         actions.append(current.draw(player, drawn))
     if sampler.has_chance:
         generator, drawn = uniform(generator)
-    cell, tally = (play.players.state, *actions), play.tally
+    cell, tally, trace = (play.players.state, *actions), play.tally, play.trace
     following, rewards = sampler.step(cell, drawn)
     if tally is not None:
         tally = _Tally(
             *compensated_add(tally.rewards, tally.residual, jnp.stack(rewards)), tally.counts.at[cell].add(1)
         )
-    return _Play(current.finish(tuple(actions), rewards, following), generator, tally)
+    if trace is not None and len(trace):
+        trace = with_row(trace, step - first_step(problem.start), jnp.stack([*cell, *(play.players.seen or ())]))
+    spare, drawn = uniforms(play.spare, sampler.observing_draws)
+    seen, randoms = sampler.observe(following, drawn), []
+    for rule in problem.team.rules:
+        spare, drawn = uniforms(spare, rule.random_numbers)
+        randoms.append(drawn)
+    players, changed = current.finish(tuple(actions), rewards, following, seen, randoms, watches_greedy(problem))
+    return _Play(players, generator, spare, tally, trace), changed
 
 
 def _observe(problem: Problem, play: _Play, step: Index) -> tuple[_Play, Any, Array]:
-    saved, status = problem.observe(play.players.memories.whole(), step)
+    saved, status = problem.observe(play.players.memories.whole(), step, play.players.state)
     if play.tally is None:
-        return play, (saved, {}), status
+        return play, saved, status
     steps = jnp.maximum(play.tally.counts.sum(), 1).astype(float)
     shares = play.tally.counts / steps
     means = {
         "rewards": play.tally.rewards / steps,
         "frequencies": shares if problem.team.game.has_states else shares[0],
     }
-    return play._replace(tally=jax.tree.map(jnp.zeros_like, play.tally)), (saved, means), status
+    return play._replace(tally=jax.tree.map(jnp.zeros_like, play.tally)), saved | means, status

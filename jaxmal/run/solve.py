@@ -82,7 +82,7 @@ def solve(
     limits = _limits(
         rtol, atol, (10**9 if job.stepper is Sliding else 10**6) if max_steps is None else max_steps, dtype
     )
-    problem = Problem(team, as_start(team, start), ts, as_save(team, save, dtype), limits)
+    problem = Problem(team, as_start(team, start), ts, as_save(team, save, dtype, False), limits)
     switches = job.options[1] if job.stepper is Switching else 0
     check_fits(problem, len(ts), more_per_run=switches * (2 + math.prod(game.num_actions) // 2))
     result = trajectory(job, problem, ts, throw)
@@ -91,14 +91,16 @@ def solve(
 
 def _method(team: Team, solver: Any, adjoint: Any) -> tuple[type, tuple[Any, ...]]:
     piecewise = [rule for rule in team.rules if isinstance(rule, PiecewiseReplicator)]
-    greedy = any(rule.switches for rule in team.rules)
+    greedy = any(rule.slides for rule in team.rules)
     if adjoint is not None and not isinstance(adjoint, _ADJOINTS):
         raise ValueError(
             f"adjoint is {adjoint!r:.60}, but solve differentiates the solver's own steps, in a fixed amount of memory "
             "and in both modes. Leave adjoint out."
         )
     if greedy and piecewise:
-        raise ValueError("dynamics mixes PiecewiseReplicator with an ε-greedy mean field, and no solver handles both.")
+        raise ValueError(
+            "dynamics mixes PiecewiseReplicator with a model whose paths slide, and no solver handles both."
+        )
     if greedy:
         return Sliding, ()
     if not isinstance(solver, diffrax.AbstractAdaptiveSolver):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import Ranked, batch_shape, flatten
-from jaxmal.core.checks import Requirement, enforce, finite, is_traced, on_host, satisfied
+from jaxmal.core.checks import Requirement, enforce, finite, satisfied
 from jaxmal.games.policies import as_users_see, one_per_player, player_array, policy_requirements, with_state_axis
 from jaxmal.run.failures import Status, first_failure
 from jaxmal.run.team import Memories, Team
@@ -66,13 +66,8 @@ def _requirements(team: Team, start: Start, name: str) -> Iterator[Requirement]:
 
 
 def first_step(start: Start) -> Any:
-    """The step count at which all runs start."""
-    if isinstance(start, Ranked) or start.step.size == 0:
-        return np.int32(0)
-    steps = on_host(start.step).ravel()
-    if not is_traced(steps) and (steps != steps[0]).any():
-        raise ValueError("start holds runs with different step counts, but they need to share one time axis.")
-    return steps[0]
+    """Each run's step count at its start."""
+    return start.step if isinstance(start, State) else np.int32(0)
 
 
 def resumed(team: Team, start: Start, player: int, field: str, fresh: Any) -> Any:
@@ -98,8 +93,9 @@ def begin(team: Team, start: Any, time: Any) -> tuple[Memories, Int[Array, ""]]:
     return tuple(memories), status
 
 
-def end(team: Team, memories: Memories, time: Any, location: Any = None, earned: Any = None) -> State:
+def end(team: Team, memories: Memories, time: Any, **played: Any) -> State:
     now = team.at(time)
     policy, q = as_users_see(team.game, (now.policy(memories), now.q(memories)))
     step = time if jnp.issubdtype(time.dtype, jnp.integer) else jnp.clip(jnp.round(time), 0, 2**31 - 256)
-    return State(policy, q, step.astype(jnp.int32), memories, location, earned, None, team.kinds)
+    played = dict.fromkeys(["state", "observations", "earned", "unchanged", "bits"]) | played
+    return State(policy, q, step.astype(jnp.int32), memories, kinds=team.kinds, **played)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxmal.backend import Mode, before, needs_static_loops
 from jaxmal.core.axes import flatten, record
-from jaxmal.core.checks import as_count, is_traced
+from jaxmal.core.checks import as_count, is_traced, on_host
 from jaxmal.core.loops import Loop
 from jaxmal.learners.rule import Assign, Memory, is_change
 from jaxmal.run.failures import earliest
@@ -40,13 +40,17 @@ def apply_change(memory: Memory, change: Memory) -> Memory:
 class Steps(NamedTuple):
     """A stepping run's clock. Its numbers are inputs, so a longer run needs no new code."""
 
-    first: Any
+    first: Any  # Of the run that starts latest.
     count: Any
     save_every: Any
 
     @classmethod
     def of(cls, start: Start, steps: Any, save_every: Any) -> "Steps":
-        steps, save_every, first = as_count("steps", steps, 0), as_count("save_every", save_every), first_step(start)
+        steps, save_every, first = (
+            as_count("steps", steps, 0),
+            as_count("save_every", save_every),
+            on_host(first_step(start)).max(initial=0),
+        )
         if steps + (0 if is_traced(first) else int(first)) > MAX_STEP:
             raise ValueError(f"steps is {steps:,}, but a run can count only {MAX_STEP:,} steps in all.")
         return cls(first, np.int32(steps), np.int32(min(save_every, max(steps, 1))))
@@ -72,12 +76,13 @@ class Stretches(NamedTuple):
     def of(cls, problem: Problem) -> "Stretches":
         clock: Steps = problem.clock
         lengths = tuple({0, int(clock.save_every), int(clock.count % clock.save_every)})
-        return cls(clock.saves, lengths if needs_static_loops(problem) else None)
+        return cls(clock.saves, lengths if problem.stop is None and needs_static_loops(problem) else None)
 
 
 class _Progress(NamedTuple):
     position: Int[Array, ""]  # The steps taken in this run.
     state: Any
+    left: Any  # If the run can stop: at most this many more steps follow, unless a greedy action changes.
 
 
 @record
@@ -88,11 +93,26 @@ class _UntilSave(Loop):
     advance: Callable[..., Any] = dataclasses.field(metadata={"static": True})
 
     def going(self, now: _Progress) -> Bool[Array, ""]:
-        return before(now.position, self.problem.clock.count) & (now.position < self.until)
+        underway = before(now.position, self.problem.clock.count) & (now.position < self.until)
+        return underway if now.left is None else underway & (now.left > 0)
 
     def step(self, now: _Progress, after: Any = None) -> tuple[_Progress, None]:
-        state = self.advance(self.problem, now.state, self.problem.clock.first + now.position)
-        return _Progress(now.position + 1, state), None
+        state, changed = self.advance(self.problem, now.state, first_step(self.problem.start) + now.position)
+        left = now.left if changed is None else jnp.where(changed, self.problem.stop.patience, now.left - 1)
+        return _Progress(now.position + 1, state, left), None
+
+
+def watches_greedy(problem: Problem) -> bool:
+    return problem.stop is not None and problem.stop.patience is not None
+
+
+class Taken(NamedTuple):
+    state: Any
+    kept: Any
+    status: Int[Array, ""]
+    step: Int[Array, ""]  # The last.
+    unchanged: Any  # As in a `State`.
+    stopping: dict[str, Array]  # For the `Trajectory`.
 
 
 def take_steps(
@@ -102,30 +122,44 @@ def take_steps(
     advance: Callable[..., Any],
     observe: Callable[..., Any],
     mode: Mode,
-) -> tuple[Any, Any, Int[Array, ""]]:
-    """The last state, the observations and their status.
+) -> Taken:
+    """`advance(problem, state, step)` gives the next state and, if that is watched, whether a greedy action changed.
 
-    `advance(problem, state, step)` gives the next state, and `observe(problem, state, step)` the state to go on with,
-    what to keep, and a status.
+    `observe(problem, state, step)` gives the state to go on with, a dict of what to keep, and a status.
     """
     clock: Steps = problem.clock
+    first, zero = first_step(problem.start), jnp.int32(0)
+
+    def position(index: Array) -> Array:
+        return jnp.minimum(index * clock.save_every.astype(np.uint32), clock.count.astype(np.uint32)).astype(np.int32)
 
     def until_save(carry: tuple[_Progress, Array], index: Array) -> tuple[Any, Any]:
-        until = jnp.minimum(index * clock.save_every.astype(np.uint32), clock.count.astype(np.uint32)).astype(np.int32)
+        # All runs that are under way are at the last save, which lets them share their clock.
+        now, until = carry[0]._replace(position=position(jnp.maximum(index, 1) - 1)), position(index)
         loop = _UntilSave(problem, until, advance)
         # The gradient of a scan would keep every step.
         if stretches.lengths is None or mode == Mode.REVERSE:
-            now, _ = loop.run(carry[0], reversible=mode == Mode.REVERSE)
+            now, _ = loop.run(now, reversible=mode == Mode.REVERSE)
         else:
             scans = [functools.partial(jax.lax.scan, loop.step, length=each) for each in stretches.lengths]
-            now, _ = jax.lax.switch(
-                (jnp.array(stretches.lengths) == until - carry[0].position).argmax(), scans, carry[0]
-            )
-        state, kept, status = observe(problem, now.state, clock.first + until)
-        return (now._replace(state=state), earliest(carry[1], status)), kept
+            now, _ = jax.lax.switch((jnp.array(stretches.lengths) == until - now.position).argmax(), scans, now)
+        state, kept, status = observe(problem, now.state, first + (until if now.left is None else now.position))
+        left = jnp.where(kept.pop("stopped"), 0, now.left) if "stopped" in kept else now.left
+        return (_Progress(now.position, state, left), earliest(carry[1], status)), kept
 
-    zero = jnp.int32(0)
-    (last, status), kept = jax.lax.scan(
-        until_save, (_Progress(zero, state), zero), jnp.arange(stretches.saves, dtype=np.uint32)
-    )
-    return last.state, kept, status
+    def unless_stopped(last: Any, index: Array) -> tuple[Any, Any]:
+        last = jax.lax.cond((index == 0) | (last[0][0].left > 0), lambda: until_save(last[0], index), lambda: last)
+        return last, last[1]
+
+    indices = jnp.arange(stretches.saves, dtype=np.uint32)
+    if problem.stop is None:
+        (last, status), kept = jax.lax.scan(until_save, (_Progress(zero, state, None), zero), indices)
+        return Taken(last.state, kept, status, first + clock.count, None, {})
+    earlier = getattr(problem.start, "unchanged", None)
+    left = problem.stop.patience - (0 if earlier is None else earlier) if watches_greedy(problem) else jnp.int32(1)
+    carry = _Progress(zero, state, left), zero
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(until_save, carry, indices[0])[1])
+    ((last, status), _), kept = jax.lax.scan(unless_stopped, (carry, nothing), indices)
+    unchanged = problem.stop.patience - last.left if watches_greedy(problem) else None
+    step = first + last.position
+    return Taken(last.state, kept, status, step, unchanged, {"stopped": last.left <= 0, "stopped_at": step})

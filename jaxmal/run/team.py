@@ -16,7 +16,7 @@ from jaxmal.core.checks import Requirement, enforce
 from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.dynamics.base import Model
 from jaxmal.dynamics.mean_field import MeanField
-from jaxmal.games.base import Game, Policy
+from jaxmal.games.base import Game, Policy, index_of
 from jaxmal.games.jacobians import JacobianPlay, has_many_states
 from jaxmal.games.play import Play
 from jaxmal.games.policies import check_game, one_per_player
@@ -43,6 +43,8 @@ class Team:
     code: Code | None = dataclasses.field(default=None, metadata={"static": True})
     # Whether an analysis studies the models' map.
     discrete: bool = dataclasses.field(default=False, metadata={"static": True})
+    # The players whose memory starts as their policy, but does not keep its sum.
+    off_simplex: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
     # Whether the motion will be differentiated in many directions at once.
     for_jacobians: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -115,8 +117,9 @@ class Team:
 
     def learns(self, player: int) -> Bool[np.ndarray, " states"]:
         parts = list(self.rules[player].parts())
-        learns = np.full(self.game.num_states, all(getattr(part, "learns", True) for part in parts))
-        learns[[self.game.state_index(state) for part in parts for state in getattr(part, "frozen", ())]] = False
+        names = self.game.observation_names(player)
+        learns = np.full(len(names), all(getattr(part, "learns", True) for part in parts))
+        learns[[index_of("state", state, names) for part in parts for state in getattr(part, "frozen", ())]] = False
         return learns
 
     def requirements(self) -> Iterator[Requirement]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 QTables = tuple[Float[Array, "... actions"] | None, ...]
 # What a trajectory may hold.
-SERIES = "policy", "q", "saved", "switches", "rewards", "frequencies"
+SERIES = "policy", "q", "saved", "switches", "rewards", "frequencies", "states", "actions", "observations"
 
 
 class QValues(Module):
@@ -32,11 +32,12 @@ class QValues(Module):
 
 
 class Snapshot(NamedTuple):
-    """One run at one saved time, as a `save` function receives it."""
+    """One run at one saved time, as `save` and `until` receive it. `state` is the game's, under `simulate`."""
 
     t: Array
     policy: Policy
     q: QTables | None
+    state: Any = None
 
 
 def _beyond_batch(state: "State", leaf: Array) -> int:
@@ -50,9 +51,12 @@ class State(Module):
     q: QTables | None = eqx.field(metadata=own_axes(_beyond_batch))
     step: Int[Array, "..."]
     memory: tuple[Any, ...] = eqx.field(metadata=own_axes(_beyond_batch), repr=False)
-    # After `simulate`: the game's state, and each player's rewards so far if it needs them.
-    location: Int[Array, "..."] | None = eqx.field(metadata=own_axes(0), repr=False)
+    # After `simulate`: the game's state, what each player sees of it, and its rewards so far if it needs them.
+    state: Int[Array, "..."] | None
+    observations: tuple[Int[Array, "..."], ...] | None = eqx.field(repr=False)
     earned: tuple[Any, ...] | None = eqx.field(metadata=own_axes(_beyond_batch), repr=False)
+    # Under `StableGreedy`: the steps since a greedy action last changed.
+    unchanged: Int[Array, "..."] | None = eqx.field(repr=False)
     # If JAX's precision is float32: the bits of the float64 memories and rewards, as high and low words.
     bits: tuple[Any, Any] | None = eqx.field(metadata=own_axes(_beyond_batch), repr=False)
     kinds: tuple[str, ...] = eqx.field(static=True, repr=False)
@@ -95,10 +99,16 @@ class Labels(NamedTuple):
     players: Names
     actions: tuple[Names, ...]
     states: Names | None
+    observations: tuple[Names, ...] | None = None
+
+    def rows(self, player: int) -> Names | None:
+        """Of a player's policy."""
+        return self.observations[player] if self.observations else self.states
 
     @classmethod
     def of(cls, game: Game) -> "Labels":
-        return cls(game.player_names, game.action_names, game.state_names if game.has_states else None)
+        seen = tuple(map(game.observation_names, range(game.num_players))) if game.hides_state else None
+        return cls(game.player_names, game.action_names, game.state_names if game.has_states else None, seen)
 
 
 class Trajectory(Module):
@@ -112,6 +122,9 @@ class Trajectory(Module):
         switches: for `PiecewiseReplicator`, its changes of cell.
         rewards, frequencies: under `simulate(..., record=True)`, each player's mean reward and the share of each state
             and joint action, between consecutive saves. Their time axis is one shorter than `ts`.
+        states, actions: under `simulate(..., trace=True)`, `(..., steps)` and `(..., steps, players)`; −1 after a stop.
+            A game with observations adds `observations`, in the shape of `actions`.
+        stopped, stopped_at: under `until=`, whether each run met it, and the last step that it reached.
     """
 
     ts: Array
@@ -124,6 +137,11 @@ class Trajectory(Module):
     switches: Any = None
     rewards: Any = None
     frequencies: Any = None
+    states: Any = None
+    actions: Any = None
+    observations: Any = None
+    stopped: Any = None
+    stopped_at: Any = None
 
     @property
     def final(self) -> State:

@@ -17,7 +17,9 @@ from jaxmal.learners.rule import Rule
 if TYPE_CHECKING:
     from jaxmal.run.team import Team
 
-_FLAGS = "keeps_q learns switches jumps continuous tracks_small_values multiplicative shift_invariant"
+_FLAGS = (
+    "keeps_q learns switches jumps continuous tracks_small_values multiplicative shift_invariant slides random_numbers"
+)
 # Tracing these takes a whole model's time, so it is done only for a class that has its own.
 _COSTLY = ["motion", "payoffs", "payoff_tables", "mean_update", "mean_feedback"]
 

@@ -134,7 +134,7 @@ def _sampled(learner: Any, game: Game, starts: Any, horizon: float | None, key: 
     key = jax.random.key(0) if key is None else key
     final = simulate(learner, game, starts, int(horizon), key=key, save_every=int(horizon), save=lambda _: 0.0).final
     policy = tuple(map(np.asarray, final.policy))
-    rows = [x.reshape(final.step.size, game.num_states, -1)[:, team.learns(k)] for k, x in enumerate(policy)]
+    rows = [x.reshape(final.step.size, *game.table_shape(k))[:, team.learns(k)] for k, x in enumerate(policy)]
     decided = np.all([rule.keeps_q | (x.max(-1) > 0.9).all(-1) for rule, x in zip(team.rules, rows, strict=True)], 0)
     return policy, _numbered(-flattened([x.argmax(-1) for x in rows]), decided, 0).reshape(final.step.shape)
 

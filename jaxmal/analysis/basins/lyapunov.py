@@ -97,7 +97,7 @@ def _requirements(team: Team, horizon: Any, transient: Any) -> list[Any]:
 
 @compiled
 def _dimension(team: Team) -> Array:
-    uniform = [jnp.ones((team.game.num_states, count)) / count for count in team.game.num_actions]
+    uniform = [jnp.ones(team.game.table_shape(k)) / count for k, count in enumerate(team.game.num_actions)]
     return _directions(Chart.around(team.prepared(), uniform))
 
 

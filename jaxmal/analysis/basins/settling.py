@@ -53,7 +53,7 @@ class Settler:
         self.dynamics, self.game, self.team = dynamics, game, prepared(autonomous(dynamics, game, caller, discrete))
         self.pace, self.basis = survey(self.team)
         self.scales = compiled(reward_scales)(game)
-        self.greedy = any(rule.switches for rule in self.team.rules)
+        self.greedy = any(rule.slides for rule in self.team.rules)
         self.keeps_q = any(rule.keeps_q for rule in self.team.rules)
         self.horizon = horizon or (_FIXED_HORIZON if self.greedy or self.team.discrete else _HORIZON) / self.pace
         if self.team.discrete and not horizon:

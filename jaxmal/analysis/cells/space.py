@@ -32,6 +32,7 @@ class CellSpace(Module):
             raise ValueError(
                 f"game is a {type(game).__name__}, which has no states and so no cells; pass a MarkovGame."
             )
+        game.require_states("Cells")
         space = cls(game, np.int32(game.state_index(state)))
         if space.cost > MAX_COST:
             raise ValueError(

@@ -73,7 +73,7 @@ def _result(game: Game, policy: Rows, complete: bool, degenerate: bool = False, 
 @in_float64
 def pure_equilibria(game: Game) -> Equilibria:
     """All equilibria in pure stationary policies, weak ones included."""
-    check_game(game, single="pure_equilibria")
+    check_game(game, single="pure_equilibria").require_states("Equilibria")
     if game.num_states > 1 and _pure_policies(game) > MAX_PURE_POLICIES:
         raise ValueError(
             f"game has about 10^{math.log10(_pure_policies(game)):.0f} pure joint policies, but the limit is "
@@ -126,7 +126,7 @@ def nash_equilibria(game: Game, *, starts: int | None = None, seed: int = 0) -> 
     whose payoffs span too many digits, or any game if `starts` is given, gets a search from random starts, which
     accepts a point only by its regret. The list is then not known to be complete, and may be empty.
     """
-    check_game(game, single="nash_equilibria")
+    check_game(game, single="nash_equilibria").require_states("Equilibria")
     if starts is not None or game.has_states or game.num_players > 2:
         return _search(game, None if starts is None else as_count("starts", starts), np.random.default_rng(seed))
     payoffs = [np.asarray(array) for array in game.reward_arrays]

@@ -1,6 +1,6 @@
 """What a player could gain by deviating."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,37 +10,82 @@ from jaxtyping import Array, Float, Int
 
 from jaxmal.analysis.programs import for_rows
 from jaxmal.analysis.rows import Rows
-from jaxmal.core.arrays import best_value, einsum
+from jaxmal.core.arrays import best_value
 from jaxmal.games.base import Game, Policy
-from jaxmal.games.chains import accumulate, restart_rate
 from jaxmal.games.evaluation import evaluate
 from jaxmal.games.play import Play
+from jaxmal.games.policies import as_users_see, check_game
+from jaxmal.games.processes import gains_and_biases
 
 _MOST_IMPROVEMENTS = 1000
 
 
-def regret(game: Game, policy: Any) -> Float[Array, "... players"]:
+def regret(game: Game, policy: Any, *, by_state: bool = False) -> Float[Array, "... players"]:
     """Each player's gain from its best deviation, per step.
 
     Under average reward that is the gain from the game's `initial` distribution. Under discounting it is the largest
     gain over start states, times 1 − γ.
+
+    Args:
+        by_state: give the gain from each start state.
+
+    Returns:
+        An array `(..., players)`, or `(..., states, players)`.
+
+    Example:
+        >>> print(jm.regret(jm.games.stag_hunt(), ([1, 0], [0, 1])))
+        [2. 1.]
     """
-    return evaluate(regrets, game, policy)
+    check_game(game).require_states("Best responses and regret")
+    return evaluate(_regrets_by_state if by_state else regrets, game, policy, pure=True)
+
+
+def best_response(game: Game, policy: Any) -> Policy:
+    """For each player, a pure policy that is best from every state while the others keep theirs.
+
+    Args:
+        policy: an array per player.
+
+    Returns:
+        An array per player. Of equally good actions it has one.
+
+    Example:
+        >>> print(*jm.best_response(jm.games.stag_hunt(), ([1, 0], [0, 1])))
+        [0. 1.] [1. 0.]
+    """
+    check_game(game).require_states("Best responses and regret")
+    return evaluate(_best_responses, game, policy, pure=True)
+
+
+def _best_responses(play: Play) -> Policy:
+    actions = _best_replies(_centred(play, jax.lax.stop_gradient))
+    return as_users_see(play.game, tuple(map(jax.nn.one_hot, actions, play.game.num_actions)))
+
+
+def _centred(play: Play, change: Callable[[Any], Any] = lambda inputs: inputs) -> Play:
+    return type(play)(*change((play.game.centred(), play.policy)))
+
+
+def _regrets_by_state(play: Play) -> Float[Array, "states players"]:
+    return jnp.maximum(_gains(play), 0)
 
 
 def regrets(play: Play) -> Float[Array, " players"]:
-    game = play.game.centred()
-    play, players = Play(game, play.policy), range(game.num_players)
+    game, gains = play.game, _gains(play)
+    return jnp.maximum(game.initial_states() @ gains if game.discount_of(0) is None else gains.max(0), 0)
+
+
+def _gains(given: Play) -> Float[Array, "states players"]:
+    play, game, players = _centred(given), given.game, range(given.game.num_players)
     if game.num_states == 1:
-        payoffs = [play.average(game.stage_rewards(k), k) for k in players]
+        payoffs = [play.average(play.game.stage_rewards(k), k) for k in players]
         shortfalls = [best_value(payoffs[k], game.legal_actions(k))[:, None] - payoffs[k] for k in players]
-        return jnp.stack([(x * shortfall).sum() for x, shortfall in zip(play.policy, shortfalls, strict=True)])
+        return jnp.stack([(x * shortfall).sum(-1) for x, shortfall in zip(play.policy, shortfalls, strict=True)], -1)
     # At a best reply, its own motion does not change the value; so it can be found without derivatives.
-    replies = _best_replies(*jax.lax.stop_gradient((game, play.policy)))
+    replies = _best_replies(_centred(given, jax.lax.stop_gradient))
     both = jax.tree.map(lambda *pair: jnp.stack(pair), _deviations(play, replies), _processes([play] * len(players)))
-    best, now = jax.vmap(functools.partial(_per_step, game))(*both)[..., 0]
-    gains = best - now
-    return jnp.maximum((game.initial_states() * gains).sum(-1) if game.discount_of(0) is None else gains.max(-1), 0)
+    best, now = jax.lax.map(lambda each: _per_step(game, *each), both)
+    return (best - now).T
 
 
 def _judged(game: Game, policy: Policy) -> tuple[Array, Array]:
@@ -70,59 +115,66 @@ def rounding(game: Game) -> Float[np.ndarray, " players"]:
 
 def values_per_step(play: Play) -> Float[Array, "players states"]:
     """From each state: the average reward, or the discounted value times 1 − γ."""
-    return _per_step(play.game, *_processes([play] * play.game.num_players))[..., 0]
+    return _per_step(play.game, *_processes([play] * play.game.num_players))
 
 
-def _processes(plays: list[Play]) -> tuple[Float[Array, "players states states"], Float[Array, "players states 1"]]:
+def _processes(plays: list[Play]) -> tuple[Any, Float[Array, "players states 1"]]:
     """Each player's chain and rewards in its own play. They are stacked so that one compiled solve serves them all."""
-    rewards = [play.rewards[:, k, None] for k, play in enumerate(plays)]
-    return jnp.stack([play.chain for play in plays]), jnp.stack(rewards)
+    pairs = [(play.process, play.average(play.game.stage_rewards(k))[:, None]) for k, play in enumerate(plays)]
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *pairs)
 
 
-def _deviations(play: Play, actions: Int[Array, "players states"]) -> tuple[Array, Array]:
+def _deviations(play: Play, actions: Int[Array, "players states"]) -> tuple[Any, Array]:
     def deviation(player: int, count: int) -> Play:
         own = jax.nn.one_hot(actions[player], count)
-        return Play(play.game, (*play.policy[:player], own, *play.policy[player + 1 :]))
+        return type(play)(play.game, (*play.policy[:player], own, *play.policy[player + 1 :]))
 
     return _processes([deviation(*each) for each in enumerate(play.game.num_actions)])
 
 
-def _per_step(game: Game, chains: Array, rewards: Float[Array, "players states kinds"]) -> Array:
-    def one(chain: Array, rewards: Array, discount: Array | None) -> Array:
-        chain, leak = (chain, restart_rate(chain)) if discount is None else (discount * chain, 1 - discount)
-        return leak * accumulate(chain, rewards, leak)
-
-    discounts = [game.discount_of(k) for k in range(game.num_players)]
-    return jax.vmap(one)(chains, rewards, None if discounts[0] is None else jnp.array(discounts))
+def _discounts(game: Game) -> Float[Array, " players"] | None:
+    return None if game.discount_of(0) is None else jnp.array([game.discount_of(k) for k in range(game.num_players)])
 
 
-def _best_replies(game: Game, policy: Policy) -> Int[Array, "players states"]:
+def _per_step(game: Game, processes: Any, rewards: Float[Array, "players states 1"]) -> Float[Array, "players states"]:
+    def one(inputs: Any) -> Array:
+        process, rewards, discount = inputs
+        return process.gains()(rewards) if discount is None else (1 - discount) * process.discounted(rewards, discount)
+
+    return jax.lax.map(one, (processes, rewards, _discounts(game)))[..., 0]
+
+
+def _best_replies(play: Play) -> Int[Array, "players states"]:
     """Policy iteration. Without a discount it ranks actions by gain and then by bias, as reducible chains need."""
-    play, players, rows = Play(game, policy), range(game.num_players), jnp.arange(game.num_states)
+    game, players, discounts = play.game, range(play.game.num_players), _discounts(play.game)
     stage = [play.average(game.stage_rewards(k), k) for k in players]
     eps = 16 * jnp.finfo(stage[0].dtype).eps
-
-    def ahead(values: Array, player: int) -> Array:
-        return play.average(play.next_mean(values[player, None])[..., 0], player)
 
     def near_best(scores: Array, among: Array) -> Array:
         return among & (scores >= best_value(scores, among)[:, None] - eps * abs(scores).max())
 
     def improve(state: Any) -> Any:
         actions, _, count = state
-        (chains, rewards), among = _deviations(play, actions), [game.legal_actions(k) for k in players]
-        if game.discount_of(0) is None:
-            identity = jnp.broadcast_to(jnp.eye(len(rows)), chains.shape)
-            limits = _per_step(game, chains, identity)
-            gains = einsum("psj,pjk->psk", limits, rewards)
-            future = jnp.nan_to_num(jnp.linalg.solve(identity - chains + limits, rewards - gains))
-            among = [near_best(ahead(gains, k), among[k]) for k in players]
+        deviations, among = _deviations(play, actions), [game.legal_actions(k) for k in players]
+        if discounts is None:
+            gains, future = (each[..., 0] for each in jax.lax.map(lambda each: gains_and_biases(*each), deviations))
+            among = [near_best(play.ahead(gains[k], k), among[k]) for k in players]
         else:
-            discounts = jnp.array([game.discount_of(k) for k in players])[:, None, None]
-            future = discounts / (1 - discounts) * _per_step(game, chains, rewards)
-        best = [near_best(stage[k] + ahead(future, k), among[k]) for k in players]
-        kept = jnp.stack([mask[rows, own] for mask, own in zip(best, actions, strict=True)])
+            future = (discounts / (1 - discounts))[:, None] * _per_step(game, *deviations)
+        best = [near_best(stage[k] + play.ahead(future[k], k), among[k]) for k in players]
+        kept = jnp.stack(
+            [jnp.take_along_axis(mask, own[:, None], 1)[:, 0] for mask, own in zip(best, actions, strict=True)]
+        )
         return jnp.where(kept, actions, jnp.stack([mask.argmax(-1) for mask in best])), ~kept.all(), count + 1
 
-    start = jnp.stack([jnp.where(game.legal_actions(k), stage[k], -jnp.inf).argmax(-1) for k in players])
+    def look_ahead(_: Any, scores: list[Array]) -> list[Array]:
+        futures = [play.ahead(scores[k].max(-1), k) * (1 if discounts is None else discounts[k]) for k in players]
+        return [jnp.where(game.legal_actions(k), stage[k] + futures[k], -jnp.inf) for k in players]
+
+    # In many states, a few steps of value iteration spare most of the solves.
+    scores = [jnp.where(game.legal_actions(k), stage[k], -jnp.inf) for k in players]
+    scores = jax.lax.fori_loop(0, 4, look_ahead, scores) if game.num_states > 32 else scores
+    start = jnp.stack([each.argmax(-1) for each in scores])
+    if game.num_states == 1:
+        return start
     return jax.lax.while_loop(lambda state: state[1] & (state[2] < _MOST_IMPROVEMENTS), improve, (start, True, 0))[0]

@@ -95,7 +95,7 @@ def continuation(
 
     def team_at(parameter: Any) -> Any:
         dynamics, game = widened(tuple(problem(parameter)))
-        return autonomous(dynamics, game, "continuation", discrete)
+        return autonomous(dynamics, game, "continuation", discrete, roots=True)
 
     family, constants = Traced.of(lambda parameter: team_at(parameter).prepared(), ends[0], lifts=lambda _: True)
     advance = functools.partial(advance_along, family, constants, ends)
@@ -127,7 +127,7 @@ def continuation(
     def gathered(points: list[BranchPoint]) -> tuple[np.ndarray, Any, Any]:
         parameter = ends[0] + np.array([point.curve.point[-1] for point in points]) * (ends[1] - ends[0])
         rows = [point.linearisation[:2] for point in points]
-        empty = tuple(np.zeros((0, game.num_states, count)) for count in game.num_actions), None
+        empty = tuple(np.zeros((0, *game.table_shape(k))) for k in range(game.num_players)), None
         return parameter, *as_users_see(game, jax.tree.map(lambda *leaves: np.stack(leaves), *rows) if rows else empty)
 
     def branch(points: list[BranchPoint], slides: bool) -> Branch:

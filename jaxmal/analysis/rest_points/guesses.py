@@ -57,7 +57,7 @@ class Guesser:
     def __init__(self, team: Team, base: Any, interior: bool, seed: int) -> None:
         self.team, self.game, self.interior, self.rng = team, team.game, interior, np.random.default_rng(seed)
         self.legal, self.learns = legal_masks(team.game), [team.learns(k)[:, None] for k in range(len(team.rules))]
-        if base is None and not np.all(self.learns):
+        if base is None and not all(map(np.all, self.learns)):
             raise ValueError(
                 "dynamics has fixed players or frozen states; pass base=, a start that says what they hold."
             )

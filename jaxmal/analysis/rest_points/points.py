@@ -34,7 +34,7 @@ class RestPoints:
     eigenvalues: on the simplices' tangent space, or of the Q-values. NaN where the field has a kink or a jump.
     multipliers: those of a map, in the same order, which then decide the stability. None for a flow.
     stability: "stable", "unstable", "saddle", "neutral" (all purely imaginary) or "undetermined".
-    nash: whether the policy is a Nash equilibrium.
+    nash: whether the policy is a Nash equilibrium. None in a game with observations.
     continuum: whether the point stands for a whole set of rest points in its face.
     sliding: whether it rests on a tie of Q-values, between two greedy profiles.
 
@@ -47,7 +47,7 @@ class RestPoints:
     eigenvalues: np.ndarray
     multipliers: np.ndarray | None
     stability: np.ndarray
-    nash: np.ndarray
+    nash: np.ndarray | None
     continuum: np.ndarray
     sliding: np.ndarray
     complete: bool
@@ -59,7 +59,12 @@ class RestPoints:
 
     def __repr__(self) -> str:
         flags = {name: column for name in ("continuum", "sliding") if (column := getattr(self, name)).any()}
-        columns = {**policy_columns(self.labels, self.policy), "stability": self.stability, "Nash": self.nash, **flags}
+        columns = {
+            **policy_columns(self.labels, self.policy),
+            "stability": self.stability,
+            **({} if self.nash is None else {"Nash": self.nash}),
+            **flags,
+        }
         note = "complete but for ties" if self.complete else "there are more" if self.missing else "there may be more"
         return table(
             f"{counted(len(self), 'rest point')} of the {studied(self.multipliers is not None)} ({note})", columns
@@ -72,7 +77,7 @@ def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True
     Replicator-type models stay on the guess's face, and ε-greedy ones keep its greedy actions. If there is no rest
     point to be found it raises; with `throw=False` it returns NaN.
     """
-    team = autonomous(dynamics, game, "find_rest_point", False, batched=True)
+    team = autonomous(dynamics, game, "find_rest_point", False, batched=True, roots=True)
     arrays = run_batch(_Root(), Problem(team, as_start(team, guess, "guess"), None, None), throw=throw)[0]
     return tuple(QValues(array) if rule.keeps_q else array for rule, array in zip(team.rules, arrays, strict=True))
 
@@ -126,7 +131,7 @@ def rest_points(
         starts: the number of random starts in each face. Giving it lifts the limit on the search's cost.
         discrete: whether to study the map or the flow. By default a model is studied as it is defined.
     """
-    team = autonomous(dynamics, game, "rest_points", discrete)
+    team = autonomous(dynamics, game, "rest_points", discrete, roots=True)
     found = search(prepared(team), base, interior, starts, seed)
     points = [take(found.linearisation, row) for row in range(len(found.continuum))]
     spectra = [spectrum(point, team.discrete) for point in points]
@@ -135,7 +140,7 @@ def rest_points(
         extra, players = len(sliding.share), game.num_players
         policy, q = joined((policy, q), ((sliding.policy,) * players, (sliding.q,) * players))
         spectra += [Spectrum(*np.full((3, sum(game.num_actions)), np.nan))] * extra
-    nash = regret_of_rows(game, policy, 1e-7)[1]
+    nash = None if game.hides_state else regret_of_rows(game, policy, 1e-7)[1]
     return RestPoints(
         as_users_see(game, policy),
         as_users_see(game, q),
@@ -144,7 +149,7 @@ def rest_points(
         np.array([each.stability for each in spectra], str),
         nash,
         np.pad(found.continuum, (0, extra)),
-        np.arange(len(nash)) >= len(points),
+        np.arange(len(spectra)) >= len(points),
         found.complete,
         found.missing,
         Labels.of(game),

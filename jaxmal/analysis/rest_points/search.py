@@ -164,6 +164,8 @@ def _spread_out(guesser: Guesser) -> Rows:
 
 
 def _near_equilibria(guesser: Guesser) -> list[Guesses]:
+    if guesser.game.hides_state:
+        return []
     with contextlib.suppress(TooLargeError):
         return [guesser.of_policies(with_state_axis(guesser.game, nash_equilibria(guesser.game).policy))]
     return []
@@ -209,9 +211,7 @@ def _is_one_missing(team: Team, found: Found, interior: bool) -> bool:
     """If all are regular, the indices `sign det(−J)` of the points that no unused action can invade add up to 1."""
     points = [take(found.linearisation, row) for row in range(len(found.continuum))]
     # Otherwise the field may jump, or have rest points on faces that were not searched.
-    inward = all(
-        rule.keeps_q or holds_policy(rule, n) for rule, n in zip(team.rules, team.game.num_actions, strict=True)
-    )
+    inward = all(rule.keeps_q or holds_policy(team, player) for player, rule in enumerate(team.rules))
     if any(rule.switches for rule in team.rules) or found.continuum.any() or (interior and not inward):
         return False
     total = 0
@@ -250,7 +250,7 @@ def _distinct(team: Team, roots: _Roots) -> Found:
         kept += regular + singular
         flags += [False] * len(regular) + [spread] * len(singular)
     # Where the policy is not in logarithms, a search in one face can end in a smaller one.
-    direct = any(map(holds_policy, team.rules, team.game.num_actions))
+    direct = any(holds_policy(team, player) for player in range(len(team.rules)))
     rows = distinct(where[kept], 1e-7)[0] if direct else np.arange(len(kept))
     chosen = np.array(kept, int)[rows]
     return Found(take(roots.anchors, chosen), take(points, chosen), np.array(flags, bool)[rows])

@@ -23,7 +23,7 @@ _GUESSES = np.array([0.003, 0.03, 0.2, 0.4, 0.6, 0.8, 0.97, 0.997])
 def _is_symmetric(team: Team) -> bool:
     """Whether the players have one rule and face the same payoffs whenever the others play alike."""
     game = team.game
-    if game.num_states > 1 or len(set(game.num_actions)) > 1 or not eqx.tree_equal(*team.rules):
+    if game.num_states > 1 or game.hides_state or len(set(game.num_actions)) > 1 or not eqx.tree_equal(*team.rules):
         return False
     tables = [np.moveaxis(np.asarray(game.stage_rewards(k))[0], k, 0) for k in range(game.num_players)]
     return all(np.array_equal(table, tables[0]) for table in tables)

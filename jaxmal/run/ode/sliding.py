@@ -17,7 +17,6 @@ from jaxmal.core.arrays import best_value
 from jaxmal.core.axes import record
 from jaxmal.core.derivatives import is_differentiated, variation
 from jaxmal.core.tables import where
-from jaxmal.dynamics.mean_field import MeanField
 from jaxmal.learners.rule import Memory
 from jaxmal.run.failures import Status, then
 from jaxmal.run.ode.flow import Point
@@ -61,12 +60,12 @@ class Sliding(Stepper):
         rules = team.at(time).rules
 
         def speed(player: int, rates: Memory) -> Array:
-            if (rule := rules[player]).keeps_q and rule.declared_rate is not None:
-                return rule.declared_rate
+            if ((rule := rules[player]).keeps_q or rule.jumps) and rule.declared_rate is not None:
+                return jnp.asarray(rule.declared_rate)
             rate = rule.rate_and_discount(team.game, player)[0]
             return jnp.where(rate > 0, rate, abs(ravel_pytree(rates)[0]).max(initial=0))
 
-        resolutions = [rule.resolution for rule in rules if isinstance(rule, MeanField) and rule.switches] or [1e-4]
+        resolutions = [rule.resolution for rule in rules if rule.slides and hasattr(rule, "resolution")] or [1e-4]
         step = (
             jnp.array(resolutions).min()
             / jnp.stack([speed(*each) for each in enumerate(self.flow.unravel(slope))]).max()

@@ -70,6 +70,12 @@ def uniform(generator: Generator) -> tuple[Generator, Float[Array, ""]]:
     return generator, jax.lax.bitcast_convert_type(fraction | one.view(word.dtype), one.dtype) - 1
 
 
+def uniforms(generator: Generator, count: int) -> tuple[Generator, Float[Array, " count"]]:
+    if not count:
+        return generator, jnp.zeros(0)
+    return jax.lax.scan(lambda generator, _: uniform(generator), generator, length=count)
+
+
 def choose(weights: Float[Array, " choices"], uniform: Float[Array, ""]) -> Int[Array, ""]:
     """An index drawn in proportion to `weights`. One of weight 0 is never drawn."""
     totals = jnp.cumsum(weights)

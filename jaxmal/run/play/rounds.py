@@ -11,33 +11,64 @@ from jaxmal.core.arrays import compensated_add
 from jaxmal.core.tables import Table, entry, row, where
 from jaxmal.games.base import Game, Policy
 from jaxmal.learners.base import DelayedLearner, Transition, Visit
+from jaxmal.learners.exploration import Greedy
 from jaxmal.learners.rule import Memory
 from jaxmal.run.play.random import choose
 from jaxmal.run.starts import Start, resumed
 from jaxmal.run.stepping import apply_change
+from jaxmal.run.stopping import greedy_action, greedy_changed
 from jaxmal.run.team import Memories, Team
 
 Index = Int[Array, ""]
 _FEW_STATES = 8
 
 
+Seen = tuple[Index, ...]
+
+
+class Tables(NamedTuple):
+    """A table per player. If all see the state they share one, so that their rows are fetched in one piece."""
+
+    parts: tuple[Table, ...]
+
+    @classmethod
+    def of(cls, game: Game, columns: tuple[Any, ...]) -> "Tables":
+        return cls(tuple(Table.of(each) for each in (zip(columns) if game.hides_state else [columns])))
+
+    def whole(self) -> tuple[Any, ...]:
+        return sum((part.whole() for part in self.parts), ())
+
+    def read(self, seen: Seen) -> tuple[Any, ...]:
+        return sum((part.read(index) for part, index in zip(self.parts, seen, strict=False)), ())
+
+    def write(self, seen: Seen, rows: tuple[Any, ...]) -> "Tables":
+        groups = zip(rows) if len(self.parts) > 1 else [rows]
+        return Tables(tuple(part.write(*pair) for part, *pair in zip(self.parts, seen, groups, strict=False)))
+
+
 class Players(NamedTuple):
     state: Index
-    memories: Table
-    summaries: Table
+    seen: Seen | None  # Each player's observation, if the game has them.
+    memories: Tables
+    summaries: Tables
     here: tuple[Any, ...]  # The summaries of that state, which the next draws wait for.
     earned: tuple[Float[Array, " 2"] | None, ...]
     scheduled: list[Array]  # The schedules' values, which the draws wait for too.
 
     @classmethod
-    def of(cls, team: Team, start: Start, memories: Memories, state: Index, step: Index) -> "Players":
+    def of(cls, team: Team, start: Start, memories: Memories, state: Index, seen: Seen, step: Index) -> "Players":
         delayed = enumerate(isinstance(rule, DelayedLearner) for rule in team.rules)
         earned = tuple(resumed(team, start, k, "earned", jnp.zeros(2)) if own else None for k, own in delayed)
-        pairs = enumerate(zip(team.at(step).rules, memories, strict=True))
-        summaries = Table.of(
-            tuple(jax.vmap(rule.summary)(rows, team.game.legal_actions(k)) for k, (rule, rows) in pairs)
-        )
-        return cls(state, Table.of(memories), summaries, summaries.read(state), earned, team.scheduled(step))
+        tables, summaries = _tabled(team.at(step), memories)
+        own = seen if team.game.hides_state else None
+        return cls(state, own, tables, summaries, summaries.read(seen), earned, team.scheduled(step))
+
+
+def _tabled(team: Team, memories: Memories) -> tuple[Tables, Tables]:
+    """The memories, and their summaries."""
+    pairs = enumerate(zip(team.rules, memories, strict=True))
+    summaries = tuple(jax.vmap(rule.summary)(rows, team.game.legal_actions(k)) for k, (rule, rows) in pairs)
+    return Tables.of(team.game, memories), Tables.of(team.game, summaries)
 
 
 def sampling(team: Team) -> Team:
@@ -50,8 +81,10 @@ class Round:
     def __init__(self, team: Team, players: Players, step: Index) -> None:
         self.team, self.players, self.state, self.step = team.given(players.scheduled), players, players.state, step
         self.upcoming = team.scheduled(step + 1)
-        self.legal = [self._legal(player, self.state) for player in range(len(team.rules))]
-        self.rows = list(players.memories.read(self.state))
+        self.seen = players.seen or (self.state,) * len(team.rules)
+        self.legal = [self._legal(*pair) for pair in enumerate(self.seen)]
+        self.rows = list(players.memories.read(self.seen))
+        self.before = tuple(self.rows)
         for player, rule in enumerate(self.team.rules):
             if isinstance(rule, DelayedLearner):
                 visit = Visit(step, players.earned[player], self.legal[player])  # type: ignore[arg-type]
@@ -72,7 +105,7 @@ class Round:
         action, holds = shortcut
 
         def in_full() -> Index:
-            return choose(rule.policy(self.players.memories.read(self.state)[player], legal), uniform)
+            return choose(rule.policy(self.players.memories.read(self.seen)[player], legal), uniform)
 
         return jax.lax.cond(holds, lambda: action, in_full)
 
@@ -82,50 +115,95 @@ class Round:
     def _learn(self, player: int, change: Memory) -> None:
         old, learns = self.rows[player], self.team.learns(player)
         new = apply_change(old, change)
-        self.rows[player] = new if learns.all() else where(row(jnp.asarray(learns), self.state), new, old)
+        self.rows[player] = new if learns.all() else where(row(jnp.asarray(learns), self.seen[player]), new, old)
 
-    def finish(self, actions: tuple[Index, ...], rewards: tuple[Array, ...], following: Index) -> Players:
-        game, rules, (_, memories, summaries, _, earned, _) = self.team.game, self.team.rules, self.players
-        ahead, summed_up = memories.read(following), summaries.read(following)
+    def finish(
+        self,
+        actions: tuple[Index, ...],
+        rewards: tuple[Array, ...],
+        following: Index,
+        seen: Seen,
+        randoms: list[Array] | None = None,
+        watch: bool = False,
+    ) -> tuple[Players, Array | None]:
+        """`seen` is what the players see of the `following` state. With `watch` it tells if a greedy action changed."""
+        game, rules, players = self.team.game, self.team.rules, self.players
+        ahead, summed_up = players.memories.read(seen), players.summaries.read(seen)
         transitions = [
             Transition(
-                state=self.state,
+                state=self.seen[player],
                 action=actions[player],
                 reward=rewards[player],
                 policy=self.policy[player],
                 legal=self.legal[player],
                 payoffs=_payoffs(game, player, self.state, actions),
                 actions=actions,
-                next_state=following,
+                next_state=seen[player],
                 next_memory=ahead[player],
-                next_legal=self._legal(player, following),
+                next_legal=self._legal(player, seen[player]),
                 step=self.step,
                 next_summary=summed_up[player],
+                random=randoms and randoms[player],
             )
             for player in range(len(rules))
         ]
         memories, rows = self._updated(transitions)
         new = tuple(rule.summary(*pair) for rule, *pair in zip(rules, rows, self.legal, strict=True))
-        here = where(following == self.state, new, summed_up) if game.num_states > 1 else new
-        pairs = zip(earned, rewards, strict=True)
+        stays = [
+            now == then if game.table_shape(k)[0] > 1 else None
+            for k, (now, then) in enumerate(zip(self.seen, seen, strict=True))
+        ]
+        here = tuple(
+            own if same is None else where(same, own, other)
+            for same, own, other in zip(stays, new, summed_up, strict=True)
+        )
+        pairs = zip(players.earned, rewards, strict=True)
         earned = tuple(
             None if total is None else jnp.stack(compensated_add(total[0], total[1], reward)) for total, reward in pairs
         )
-        return Players(following, memories, summaries.write(self.state, new), here, earned, self.upcoming)
+        summaries = players.summaries.write(self.seen, new)
+        after = Players(following, players.seen and seen, memories, summaries, here, earned, self.upcoming)
+        changed = jnp.array([self._changed(k, rows[k], new[k]) for k in range(len(rules))]).any() if watch else None
+        for player, (rule, transition) in enumerate(zip(rules, transitions, strict=True)):
+            if rule.update_all:
+                update = functools.partial(self._with_all_updated, player, transition, seen)
+                due = rule.updates_all_now(transition)
+                after, changed = jax.lax.cond(due, update, lambda *same: same, after, changed)
+        return after, changed
 
-    def _updated(self, transitions: list[Transition]) -> tuple[Table, Memories]:
+    def _changed(self, player: int, memory: Memory, summary: Any) -> Array:
+        if isinstance(summary, Greedy):
+            return summary.action != self.players.here[player].action
+        old, new = (
+            greedy_action(self.team.rules[player], each, self.legal[player]) for each in (self.before[player], memory)
+        )
+        return old != new
+
+    def _updated(self, transitions: list[Transition]) -> tuple[Tables, Memories]:
         """All memories, and those of this state. In a large table, one entry is written faster than its row."""
-        memories, pairs = self.players.memories, list(enumerate(zip(self.team.rules, transitions, strict=True)))
+        (table, *others), pairs = (
+            self.players.memories.parts,
+            list(enumerate(zip(self.team.rules, transitions, strict=True))),
+        )
         single = all(rule.change_of_taken and self.team.learns(player).all() for player, (rule, _) in pairs)
-        if single and self.team.game.num_states > _FEW_STATES and len(memories.types) == len(pairs):
+        if single and not others and self.team.game.num_states > _FEW_STATES and len(table.types) == len(pairs):
             for player, (rule, seen) in pairs:
-                memories = memories.changed(
-                    self.state, player, seen.action, functools.partial(rule.change_of_taken, transition=seen)
-                )
-            return memories, memories.read(self.state)
+                change = functools.partial(rule.change_of_taken, transition=seen)
+                table = table.changed(self.seen[0], player, seen.action, change)
+            return Tables((table,)), table.read(self.seen[0])
         for player, (rule, seen) in pairs:
             self._learn(player, rule.update(self.rows[player], seen))
-        return memories.write(self.state, tuple(self.rows)), tuple(self.rows)
+        return self.players.memories.write(self.seen, tuple(self.rows)), tuple(self.rows)
+
+    def _with_all_updated(
+        self, player: int, transition: Transition, seen: Seen, players: Players, changed: Array | None
+    ) -> tuple[Players, Array | None]:
+        old, learns = players.memories.whole(), self.team.learns(player)
+        own = apply_change(old[player], self.team.rules[player].update_all(old[player], transition))
+        own = jax.tree.map(lambda new, old: jnp.where(learns, new.T, old.T).T, own, old[player])
+        memories, summaries = _tabled(self.team, new := (*old[:player], own, *old[player + 1 :]))
+        changed = None if changed is None else changed | greedy_changed(self.team, old, new)
+        return players._replace(memories=memories, summaries=summaries, here=summaries.read(seen)), changed
 
 
 def _payoffs(game: Game, player: int, state: Index, actions: tuple[Index, ...]) -> Float[Array, " actions"]:

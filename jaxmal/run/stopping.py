@@ -1,0 +1,71 @@
+"""When a run ends before its last step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxmal.core.checks import as_count
+from jaxmal.core.closures import Closure
+from jaxmal.learners.exploration import Greedy
+from jaxmal.learners.rule import Legal, Memory, Rule
+from jaxmal.run.saving import as_save
+from jaxmal.run.team import Memories, Team
+from jaxmal.run.trajectory import Snapshot
+
+
+@dataclasses.dataclass(frozen=True)
+class StableGreedy:
+    """For `until=`: stop once no player's greedy action, in any state, has changed for so many steps.
+
+    Args:
+        steps: they are counted after every step, and the count carries over to a run that goes on from `.final`. For a
+            player without Q-values, the greedy action is the most likely one.
+
+    Example:
+        >>> learner, start = jm.learners.Hedge(0.1), ([0.9, 0.1], [0.9, 0.1])
+        >>> until, key = jm.StableGreedy(50), jax.random.key(0)
+        >>> print(jm.simulate(learner, jm.games.stag_hunt(), start, 1000, key=key, until=until).stopped_at)
+        50
+    """
+
+    steps: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "steps", as_count("steps", self.steps, most=2**31 - 1))
+
+
+Until = StableGreedy | Callable[[Snapshot], Any] | None
+
+
+class Stop(NamedTuple):
+    """One of the two is None."""
+
+    patience: Any
+    test: Closure | None
+
+
+def as_stop(team: Team, until: Until, dtype: np.dtype, sampled: bool) -> Stop | None:
+    if isinstance(until, StableGreedy):
+        return Stop(np.int32(until.steps), None)
+    if (test := as_save(team, until, dtype, sampled, "until")) is None:
+        return None
+    result = test.traced.results
+    if (getattr(result, "shape", None), getattr(result, "dtype", None)) != ((), bool):
+        raise TypeError(f"until returned {result}, but needs to return one true or false for one run's snapshot.")
+    return Stop(None, test)
+
+
+def greedy_action(rule: Rule, memory: Memory, legal: Legal) -> Array:
+    return Greedy.of(rule.q_values(memory) if rule.keeps_q else rule.policy(memory, legal), legal).action
+
+
+def greedy_changed(team: Team, old: Memories, new: Memories) -> Bool[Array, ""]:
+    def actions(player: int, memory: Memory) -> Array:
+        return jax.vmap(lambda *row: greedy_action(team.rules[player], *row))(memory, team.game.legal_actions(player))
+
+    return jnp.array([(actions(k, old[k]) != actions(k, new[k])).any() for k in range(len(old))]).any()
