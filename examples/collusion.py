@@ -41,7 +41,7 @@ response = prices[jm.rollout(game, policy, cycle.states[:, -2], 16, key=key, for
 print(f"After the cut, the rival's price falls from {response[1, 1]:.2f} to {response[2, 1]:.2f}.")
 
 left, right = panels(2)
-left.hist(gain, np.linspace(0, 1, 21), color=jm.plot.COLOURS[0])
+left.hist(gain, np.linspace(0, 1.05, 22), color=jm.plot.COLOURS[0])
 left.set(xlabel="profit gain (0: competition, 1: monopoly)", ylabel="runs")
 for firm, name in enumerate(["the firm that cuts", "its rival"]):
     right.plot(response[:, firm], "o-", color=jm.plot.COLOURS[firm], markersize=4, label=name)

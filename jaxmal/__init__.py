@@ -16,19 +16,12 @@ from jaxmal.analysis.rest_points.continuation import continuation
 from jaxmal.analysis.rest_points.points import find_rest_point, rest_points
 from jaxmal.files import read_game, write_game
 from jaxmal.files.conversion import convert_game
-from jaxmal.games.evaluation import (
-    action_values,
-    average_reward,
-    cell_of,
-    greedy_policy,
-    state_games,
-    stationary_distribution,
-    values,
-)
+from jaxmal.games.evaluation import average_reward, cell_of, state_games, stationary_distribution
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.memory import with_memory
 from jaxmal.games.normal_form import NormalFormGame, PopulationGame
 from jaxmal.games.policies import policy_grid, random_policy, uniform_policy
+from jaxmal.games.values import action_values, greedy_policy, values
 from jaxmal.run.failures import RunError
 from jaxmal.run.iterate import iterate
 from jaxmal.run.likelihood import log_likelihood

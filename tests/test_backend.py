@@ -224,9 +224,8 @@ def test_a_batch_of_large_chains_on_both_paths():
     policies = jm.random_policy(game, KEY, 2)
     expected = truth.average_rewards(rewards, transitions, [np.asarray(x[1]) for x in policies])
     close(jm.average_reward(game, policies)[1], expected, 1e-12)
-    close(
-        jax.jit(jax.vmap(lambda policy: jm.games.play.Play(game, policy).average_reward))(policies)[1], expected, 1e-12
-    )
+    rewards = jax.jit(jax.vmap(lambda policy: (play := jm.games.play.Play(game, policy)).stationary @ play.rewards))
+    close(rewards(policies)[1], expected, 1e-12)
 
 
 def test_adjoints_that_mean_something_else_are_refused():

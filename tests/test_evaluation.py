@@ -94,13 +94,14 @@ def test_derivatives_of_values(states, discount):
 
     point = np.array([0.7, 1.2])
     close(jax.grad(total)(point), truth.finite_differences(total, point), 1e-8)
-    if states < 10:
-        close(jax.hessian(total)(point), truth.finite_differences(jax.grad(total), point), 1e-7)
+    close(jax.hessian(total)(point), truth.finite_differences(jax.grad(total), point), 1e-7)
 
 
 def test_pure_policies_in_50_625_states(float32):
     game = jm.with_memory(jm.games.pricing(15), 2, discount=0.95)
-    policy = jm.greedy_policy(game, np.random.default_rng(0).permuted(np.tile(np.arange(15), (2, 15**4, 1)), axis=-1))
+    policy = jm.greedy_policy(
+        game, list(np.random.default_rng(0).permuted(np.tile(np.arange(15), (2, 15**4, 1)), axis=-1))
+    )
     rewards = np.asarray(jm.rollout(game, policy, 7, 3000).rewards, float)
     close(jm.values(game, policy)[7], 0.95 ** np.arange(3000) @ rewards, 1e-5)
     length = np.count_nonzero(jm.stationary_distribution(game, policy, initial=7))
@@ -112,11 +113,11 @@ def test_pure_policies_in_50_625_states(float32):
 
 def test_the_first_state_by_name_index_or_distribution():
     expected = jm.average_reward(DILEMMA, TIT_FOR_TAT, initial=np.eye(4))
-    close(expected[[0, 3]], np.diagonal(jm.games.prisoners_dilemma().payoffs, axis1=1, axis2=2).T, 1e-12)
+    close(expected[::3], np.diagonal(jm.games.prisoners_dilemma().payoffs, axis1=1, axis2=2).T, 1e-12)
     for initial, row in ("C,C", 3), (1, 1), (np.array([2, 0]), [2, 0]), ([0.0, 0.0, 1.0, 0.0], 2):
-        close(jm.average_reward(DILEMMA, TIT_FOR_TAT, initial=initial), expected[row, :], 1e-12)
+        close(jm.average_reward(DILEMMA, TIT_FOR_TAT, initial=initial), np.asarray(expected)[row], 1e-12)
         game = jm.with_memory(jm.games.prisoners_dilemma(), 1, initial=initial)
-        close(jm.average_reward(game, TIT_FOR_TAT), expected[row, :], 1e-12)
+        close(jm.average_reward(game, TIT_FOR_TAT), np.asarray(expected)[row], 1e-12)
     close(
         jax.jit(jax.vmap(lambda s: jm.average_reward(DILEMMA, TIT_FOR_TAT, initial=s)))(np.arange(4)), expected, 1e-12
     )
@@ -160,7 +161,7 @@ def test_a_rollout_by_chance_needs_a_key_and_has_the_long_run():
         (DILEMMA, TIT_FOR_TAT, None),
         (DILEMMA, jm.uniform_policy(DILEMMA), 0),
     ):
-        with pytest.raises(jm.RunError, match="needs key="):
+        with pytest.raises(ValueError, match="needs key="):
             jm.rollout(*arguments, 5)
 
 

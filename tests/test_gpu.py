@@ -101,6 +101,10 @@ LEARNERS = [
     learners.ExpectedSarsa(0.1, BOLTZMANN),
     learners.FictitiousPlay(),
     learners.Fixed(),
+    learners.Batched(learners.QLearning(0.1, BOLTZMANN), 3),
+    learners.ExperienceWeightedAttraction(0.9, 0.5, 0.8),
+    learners.OptimisticHedge(0.1),
+    learners.RothErev(0.1, 0.1),
     learners.FrequencyAdjustedQ(0.1, BOLTZMANN, 0.2),
     learners.Hedge(0.1),
     learners.LenientQ(0.1, BOLTZMANN, 3),
@@ -111,7 +115,9 @@ LEARNERS = [
 ]
 MODELS = [
     dynamics.ActorCritic(0.1),
+    dynamics.BestResponse(resolution=1e-2),
     dynamics.BoltzmannQ(0.2),
+    dynamics.DiscreteReplicator(),
     dynamics.BrownVonNeumannNash(),
     dynamics.LenientBoltzmannQ(0.2),
     dynamics.Logit(0.2),

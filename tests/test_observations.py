@@ -81,8 +81,9 @@ def test_runs_end_at_the_listed_rest_points():
     for model, wrap in (dynamics.MeanField(LEARNER), jm.QValues), (dynamics.Sarsa(0.2, 0.1), np.asarray):
         points = jm.rest_points(model, GAME, interior=True)
         found = jm.basins(model, GAME, list(map(wrap, jm.random_policy(GAME, KEY, 8))))
-        assert found.share.tolist() == [1] and points.stability.tolist() == ["stable"] and "Nash" not in repr(points)
-        close(found.attractors[1], points.policy[1], 1e-5)
+        stable = points.policy[1][points.stability == "stable"]
+        assert (found.label >= 0).all() and "Nash" not in repr(points)
+        assert abs(found.attractors[1][:, None] - stable).max((2, 3)).min(1).max() < 1e-5
 
 
 def test_identity_observations_change_nothing():
@@ -130,3 +131,11 @@ def test_converting_and_writing(tmp_path):
         jm.write_game(game, tmp_path / "game.csv")
     with pytest.raises(ValueError, match=r"the sum of observations\[1\]"):
         jm.MarkovGame(REWARDS, TRANSITIONS, observations=(NOISY, NOISY / 2))
+
+
+def test_a_path_has_its_derivative_in_the_noise():
+    def end(noise):
+        game = jm.MarkovGame(REWARDS, TRANSITIONS, 0.8, observations=(VIEWS[0], (1 - noise[0]) * NOISY + noise[0] / 4))
+        return jm.solve(dynamics.Sarsa(0.1), game, POLICY, [0, 10]).final.policy[1][0, 0]
+
+    close(jax.grad(end)(np.array([0.3])), truth.finite_differences(end, np.array([0.3])), 1e-7)

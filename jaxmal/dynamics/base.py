@@ -24,7 +24,7 @@ class Model(Rule):
     has_difference_equation: ClassVar[bool] = False
     # Whether that map is the model's definition, so that analyses study it and not the flow.
     discrete: ClassVar[bool] = False
-    # Whether the motion jumps, although `solve` and its derivatives can follow it.
+    # Whether the motion jumps. If it is also `continuous`, the derivatives of `solve` know how to follow it.
     jumps: ClassVar[bool] = False
     # Whether adding a constant to the payoffs changes nothing, which lets `solve` centre them.
     shift_invariant: ClassVar[bool] = False

@@ -162,10 +162,8 @@ class MeanField(Model):
 
             chance = by_own_action(play.chance(skip=player)[..., None] * outcome_chance)
             actions = list(map(by_own_action, np.indices(shape, np.int32, sparse=True)[1:-1]))
-            known, following = (
-                [by_own_action(rewards), by_own_action(stage[..., None]), actions],
-                by_own_action(following),
-            )
+            known: Any = by_own_action(rewards), by_own_action(stage[..., None]), actions
+            following = by_own_action(following)
             if game.hides_state:
                 chance, known, following = _by_observation(play, player, chance, known, following)
             cases = transitions(chance, known[0], known[1], known[2], following)

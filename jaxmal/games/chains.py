@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import einsum
+from jaxmal.core.arrays import einsum, quotient
 from jaxmal.core.tables import row, with_row
 
 _BLOCK = 32
@@ -36,7 +36,7 @@ def _eliminate(
     def substitute(k: Array | int, rows: Array) -> Array:
         # The columns of the states that are gone are left as they are, and are never used again.
         own = jnp.where(column <= k, 0, row(rows, k))
-        own = own * (1 / (own[:states].sum(0) + leak * own[states]))
+        own = quotient(own, own[:states].sum(0) + leak * own[states])
         rows += jax.lax.dynamic_slice_in_dim(rows, k, 1, 1, allow_negative_indices=False) * own
         return jnp.where(column[:states, None] == k, own, rows) if isinstance(k, int) else with_row(rows, k, own)
 

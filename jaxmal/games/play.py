@@ -167,10 +167,9 @@ class Play:
         chances = self.game.observation_chances(player).T
         # The floor gives a belief even where play never goes.
         weights = chances * (self.stationary + restart_rate(chances))
-        total = weights.sum(1, keepdims=True)
-        return quotient(weights, jnp.where(total > 0, total, 1))
+        return quotient(weights, jnp.maximum(weights.sum(1, keepdims=True), restart_rate(chances) ** 2))
 
-    def observed_q_values(self, player: int, discount: Array | None) -> Float[Array, "observations actions"]:
+    def observed_q_values(self, player: int, discount: Array | float | None) -> Float[Array, "observations actions"]:
         """On the process of a player's observations, whose rewards and moves are averaged with its beliefs."""
         beliefs, x = self.beliefs(player), self.policy[player]
         stage = einsum("os,sa->oa", beliefs, self.average(self.game.stage_rewards(player), player))

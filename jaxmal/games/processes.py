@@ -27,7 +27,7 @@ class Chain(NamedTuple):
     def totals(self, rewards: Rewards) -> Rewards:
         """The sums of rewards whose gains are 0, up to a constant in each closed class."""
         # A slower leak would magnify the rounding of those gains beyond 1.
-        return solver(self.matrix, jnp.finfo(rewards.dtype).eps, signed=True)(rewards)
+        return solver(self.matrix, float(jnp.finfo(rewards.dtype).eps), signed=True)(rewards)
 
 
 class Path(NamedTuple):

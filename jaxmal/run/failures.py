@@ -69,13 +69,10 @@ def earliest(first: Int[Array, ""], second: Int[Array, ""]) -> Int[Array, ""]:
     return jnp.where((first == Status.OK) | ((second != Status.OK) & (second < first)), second, first)
 
 
-def report(status: Int[np.ndarray, "*batch"]) -> None:
+def explanation(status: Int[np.ndarray, "*batch"]) -> str:
     index = tuple(np.argwhere(status)[0].tolist())
     which = f"{np.count_nonzero(status)} of {status.size} runs failed. Run {list(index)}" if index else "The run"
-    raise RunError(
-        f"{which} failed because {_REASONS[Status(status[index])]}. "
-        "With throw=False a failed run has NaN values and ok=False instead."
-    )
+    return f"{which} failed because {_REASONS[Status(status[index])]}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,4 +80,4 @@ class Run(Job):
     """A job whose status is a `Status`."""
 
     def report(self, status: Int[np.ndarray, "*batch"]) -> None:
-        report(status)
+        raise RunError(f"{explanation(status)} With throw=False a failed run has NaN values and ok=False instead.")

@@ -16,7 +16,8 @@ from jaxmal.games.base import Game
 from jaxmal.games.policies import one_per_player
 from jaxmal.games.sampling import Sampler
 from jaxmal.run.failures import Run, Status, then
-from jaxmal.run.play.rounds import Players, Round, sampling
+from jaxmal.run.play.players import Players
+from jaxmal.run.play.rounds import Round, sampling
 from jaxmal.run.starts import Start, as_start, begin, first_step
 from jaxmal.run.team import Team
 

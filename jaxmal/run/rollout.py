@@ -19,7 +19,7 @@ from jaxmal.games.base import Game, index_of
 from jaxmal.games.policies import as_policy, policy_requirements, with_state_axis
 from jaxmal.games.sampling import Sampler
 from jaxmal.games.states import as_initial, initial_chances, initial_requirements
-from jaxmal.run.failures import Run, Status, first_failure
+from jaxmal.run.failures import Run, Status, explanation, first_failure
 from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform, uniforms
 
 
@@ -90,6 +90,9 @@ class _Rollout(Run):
     steps: int
     forced: tuple[tuple[int, int], ...]
     has_key: bool
+
+    def report(self, status: np.ndarray) -> None:
+        raise ValueError(explanation(status))
 
     def __call__(
         self, inputs: tuple[Game, Ranked, Ranked | None, list[Array], Seed], mode: Mode

@@ -90,13 +90,11 @@ def as_dtype(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
-def as_save(
-    team: Team, save: Callable[[Snapshot], Any] | None, dtype: np.dtype, sampled: bool, name: str = "save"
-) -> Closure | None:
+def as_save(team: Team, save: Callable[[Snapshot], Any] | None, dtype: np.dtype, sampled: bool) -> Closure | None:
     if save is None:
         return None
     if not callable(save):
-        raise TypeError(f"{name} is {save!r:.60}, but needs to be a function of a snapshot with .t, .policy and .q.")
+        raise TypeError(f"save is {save!r:.60}, but needs to be a function of a snapshot with .t, .policy and .q.")
     policy = tuple(jax.ShapeDtypeStruct(team.game.policy_shape(k), dtype) for k in range(team.game.num_players))
     q = tuple(x if rule.keeps_q else None for x, rule in zip(policy, team.rules, strict=True))
     state = jax.ShapeDtypeStruct((), np.int32) if sampled else None

@@ -20,8 +20,9 @@ from jaxmal.core.tables import with_row
 from jaxmal.games.base import Game
 from jaxmal.games.sampling import Sampler
 from jaxmal.run.failures import Run, then
+from jaxmal.run.play.players import Index, Players
 from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform, uniforms
-from jaxmal.run.play.rounds import Index, Players, Round, sampling
+from jaxmal.run.play.rounds import Round, sampling
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import as_start, begin, end, first_step
 from jaxmal.run.stepping import Steps, Stretches, take_steps, watches_greedy

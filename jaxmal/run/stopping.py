@@ -52,7 +52,9 @@ class Stop(NamedTuple):
 def as_stop(team: Team, until: Until, dtype: np.dtype, sampled: bool) -> Stop | None:
     if isinstance(until, StableGreedy):
         return Stop(np.int32(until.steps), None)
-    if (test := as_save(team, until, dtype, sampled, "until")) is None:
+    if until is not None and not callable(until):
+        raise TypeError(f"until is {until!r:.60}, but needs to be StableGreedy(steps) or a function of a snapshot.")
+    if (test := as_save(team, until, dtype, sampled)) is None:
         return None
     result = test.traced.results
     if (getattr(result, "shape", None), getattr(result, "dtype", None)) != ((), bool):

@@ -199,6 +199,8 @@ class Team:
     def refuse_unmarked_jumps(self, memories: Memories) -> None:
         """A derivative through a jump would silently drop the motion of its time."""
         for player, rule in enumerate(self.rules):
+            if rule.jumps and not rule.continuous:
+                raise TypeError(f"{self.kinds[player]}'s motion jumps, and a derivative through a jump would be wrong.")
             if not rule.continuous and self.compares(memories, player):
                 raise TypeError(
                     f"{self.kinds[player]} compares or rounds values, so its motion may jump, and a derivative through "

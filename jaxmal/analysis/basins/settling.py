@@ -20,7 +20,7 @@ from jaxmal.core.axes import batch_shape
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see, with_state_axis
 from jaxmal.games.replies import reward_scales
-from jaxmal.run.failures import Status, report
+from jaxmal.run.failures import RunError, Status, explanation
 from jaxmal.run.ode.flow import Limits
 from jaxmal.run.starts import as_start, plain
 from jaxmal.run.stepping import MAX_STEP
@@ -103,7 +103,7 @@ class Settler:
         limits = Limits(_TOLERANCE, _TOLERANCE, np.int32(steps))
         reached = for_rows(high_order_stretch if smooth else stretch, (self.team, length, limits), memories)
         if self.max_steps is None and not self.team.discrete and reached.status.any():
-            report(reached.status)
+            raise RunError(explanation(reached.status))
         if len(rows := np.flatnonzero(reached.status == Status.TOO_MANY_STEPS)):
             # A run that needs many steps for a short way does not cycle. It creeps, while its fast parts are at rest.
             rows = rows[for_rows(_unrest, (self.team,), take(memories, rows))[1] * length < _SHORT_WAY]

@@ -25,8 +25,8 @@ _MURMUR = {32: ((16, 0x85EBCA6B), (13, 0xC2B2AE35)), 64: ((33, 0xFF51AFD7ED558CC
 class Seed(Module):
     """A key's words and each run's index. A run's numbers depend on nothing else but the step at which it starts."""
 
-    words: UInt32[Array, "... words"] = eqx.field(metadata=own_axes(1))
-    index: UInt32[Array, "..."]
+    words: UInt32[Any, "... words"] = eqx.field(metadata=own_axes(1))
+    index: UInt32[Any, "..."]
 
     def generator(self, step: Int[Array, ""]) -> Generator:
         """Each word in turn is mixed with the one before, which is one to one, until each bit depends on all."""
