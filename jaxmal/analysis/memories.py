@@ -16,6 +16,9 @@ from jaxmal.dynamics.logits import WithLogits
 from jaxmal.games.play import Play
 from jaxmal.run.team import Team
 
+# Of probabilities among the parameters, which may be in float32.
+_ROUNDING = 1e-4
+
 
 def holds_policy(team: Team, player: int) -> bool:
     """Whether the rule's memory is the policy itself, as it is for a policy of no special kind."""
@@ -103,10 +106,12 @@ def _fits(team: Team) -> tuple[list[list[Array]], list[Array]]:
         here, shifted = (
             ravel_pytree(rule.motion(each, Play(now.game, policy), player, jnp.zeros(())))[0] for each in both
         )
-        return (abs(policies / x - 1) < 1e-7).all() & (abs(shifted - here) <= 1e-7 * abs(here).max()).all()
+        return (abs(policies / x - 1) < 1e-7).all() & (abs(shifted - here) <= _ROUNDING * abs(here).max()).all()
 
     def keeps_sum(motion: Any) -> Array:
-        return jnp.array([(abs(x.sum(-1)) <= 1e-7 * abs(x).max()).all() for x in jax.tree.leaves(motion)], bool).all()
+        return jnp.array(
+            [(abs(x.sum(-1)) <= _ROUNDING * abs(x).max()).all() for x in jax.tree.leaves(motion)], bool
+        ).all()
 
     fitting = [[fits(player, path) for path in _candidates(team, player)] for player in range(len(policy))]
     return fitting, list(map(keeps_sum, now.motion(now.init(policy), 0.0)))

@@ -100,14 +100,8 @@ class Round:
         ]
         memories, rows = self._updated(transitions)
         new = tuple(rule.summary(*pair) for rule, *pair in zip(rules, rows, self.legal, strict=True))
-        stays = [
-            now == then if game.table_shape(k)[0] > 1 else None
-            for k, (now, then) in enumerate(zip(self.seen, seen, strict=True))
-        ]
-        here = tuple(
-            own if same is None else where(same, own, other)
-            for same, own, other in zip(stays, new, summed_up, strict=True)
-        )
+        quadruples = zip(self.seen, seen, new, summed_up, strict=True)
+        here = tuple(where(now == then, *pair) for now, then, *pair in quadruples) if game.has_states else new
         pairs = zip(players.earned, rewards, strict=True)
         earned = tuple(
             None if total is None else jnp.stack(compensated_add(total[0], total[1], reward)) for total, reward in pairs
@@ -132,10 +126,8 @@ class Round:
 
     def _updated(self, transitions: list[Transition]) -> tuple[Tables, Memories]:
         """All memories, and those of this state. In a large table, one entry is written faster than its row."""
-        (table, *others), pairs = (
-            self.players.memories.parts,
-            list(enumerate(zip(self.team.rules, transitions, strict=True))),
-        )
+        table, *others = self.players.memories.parts
+        pairs = list(enumerate(zip(self.team.rules, transitions, strict=True)))
         single = all(rule.change_of_taken and self.team.learns(player).all() for player, (rule, _) in pairs)
         if single and not others and self.team.game.num_states > _FEW_STATES and len(table.types) == len(pairs):
             for player, (rule, seen) in pairs:
