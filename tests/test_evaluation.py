@@ -114,6 +114,7 @@ def test_pure_policies_in_50_625_states(float32):
 def test_the_first_state_by_name_index_or_distribution():
     expected = jm.average_reward(DILEMMA, TIT_FOR_TAT, initial=np.eye(4))
     close(expected[::3], np.diagonal(jm.games.prisoners_dilemma().payoffs, axis1=1, axis2=2).T, 1e-12)
+    assert np.count_nonzero(jm.stationary_distribution(DILEMMA, (TIT_FOR_TAT[0], np.eye(2)[[0] * 4]))) == 1
     for initial, row in ("C,C", 3), (1, 1), (np.array([2, 0]), [2, 0]), ([0.0, 0.0, 1.0, 0.0], 2):
         close(jm.average_reward(DILEMMA, TIT_FOR_TAT, initial=initial), np.asarray(expected)[row], 1e-12)
         game = jm.with_memory(jm.games.prisoners_dilemma(), 1, initial=initial)

@@ -1,11 +1,9 @@
 """Chooses the path for a batch, the CPU, a GPU or XLA, and for the CPU how many runs advance together."""
 
-import contextlib
-import gc
 import logging
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxmal.backend import driver
@@ -17,7 +15,7 @@ from jaxmal.backend.compiler.operations import Translation
 from jaxmal.backend.gpu import ENOUGH_THREADS, GpuKernel
 from jaxmal.backend.machine import cores, devices, memory_of, on_cpu
 from jaxmal.backend.native import Kernel, vector_width
-from jaxmal.backend.programs import Program
+from jaxmal.backend.programs import Program, without_collections
 from jaxmal.core.axes import Shape, batch_shape, broadcast_batch
 from jaxmal.core.checks import is_traced
 
@@ -76,7 +74,7 @@ def _kernel(program: Program, batched: tuple[bool, ...], total: int, gpu: Any) -
     inner = program.widest_batch
     if inner > 1 and total < (ENOUGH_THREADS if gpu else min(2 * cores() * vector_width(), inner)):
         raise UnsupportedError("the batches within it fill more lanes than it would")
-    with _COMPILING, _without_collections():
+    with _COMPILING, without_collections():
         if (key := ("translation", batched)) not in program.cache:
             simplify(translation := Translation(program.jaxpr, batched, program.job.compact))
             program.cache[key] = translation
@@ -86,18 +84,6 @@ def _kernel(program: Program, batched: tuple[bool, ...], total: int, gpu: Any) -
             kernel = Kernel(translation, lanes) if lanes else GpuKernel(translation, memory_of(gpu))
             program.cache["kernel", batched, lanes] = kernel
     return program.cache["kernel", batched, lanes]
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Emitting code makes so many short-lived objects that Python would go through all of JAX's as well."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _lanes(program: Program, translation: Translation, total: int) -> int:

@@ -1,11 +1,13 @@
 """A function of one run as a jaxpr in a chosen precision, and its derivatives as further such programs."""
 
 import abc
+import contextlib
 import dataclasses
 import enum
 import functools
+import gc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -69,6 +71,18 @@ def before(done: Any, total: Any) -> Bool[Array, ""]:
         return jax.lax.lt(done, jnp.asarray(total, done.dtype))
 
 
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Tracing and emitting code make so many short-lived objects that Python would go through all of JAX's as well."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def chosen(mask: Sequence[bool], items: Any) -> list[Any]:
     return [item for item, kept in zip(items, mask, strict=True) if kept]
 
@@ -125,7 +139,7 @@ class Program:
                 return converted(results, self.x64)
             return [result.astype(known.dtype) for result, known in zip(results, self.known_outputs, strict=True)]
 
-        with jax.enable_x64(self.has_float64), jax.disable_jit(False), in_full_precision():
+        with jax.enable_x64(self.has_float64), jax.disable_jit(False), in_full_precision(), without_collections():
             return jax.make_jaxpr(run, axis_env=OUTSIDE_SWEEP)(*self.inputs)
 
     @functools.cached_property

@@ -16,7 +16,9 @@ from jaxmal.backend import Job, Mode, run_batch
 from jaxmal.core.arrays import einsum
 from jaxmal.core.axes import Ranked, replace
 from jaxmal.core.checks import is_traced, real_dtype, satisfied
+from jaxmal.core.derivatives import variation
 from jaxmal.games.base import MAX_ENTRIES, Game, with_exact_discounts
+from jaxmal.games.chains import restart_rate
 from jaxmal.games.normal_form import NormalFormGame
 from jaxmal.games.play import Play
 from jaxmal.games.policies import (
@@ -96,7 +98,9 @@ class _Evaluation(Job):
 
 
 def _stationary(play: Play) -> Array:
-    return play.long_run if play.game.num_states > _MANY_STATES else play.stationary
+    shares = play.long_run if play.game.num_states > _MANY_STATES else play.stationary
+    # A state that only restarts lead to has a share of exactly 0.
+    return jnp.where(shares < 1e20 * restart_rate(shares), variation(shares), shares)
 
 
 def _average_reward(play: Play) -> Array:
