@@ -50,7 +50,7 @@ class Settler:
     """Runs starts in stretches that double in length, and drops each run when it is done."""
 
     def __init__(self, dynamics: Any, game: Game, horizon: float | None, caller: str, discrete: bool | None) -> None:
-        self.dynamics, self.game, self.team = dynamics, game, prepared(autonomous(dynamics, game, caller, discrete))
+        self.game, self.team = game, prepared(autonomous(dynamics, game, caller, discrete))
         self.pace, self.basis = survey(self.team)
         self.scales = compiled(reward_scales)(game)
         self.greedy = any(rule.slides for rule in self.team.rules)
