@@ -26,9 +26,9 @@ def game_of(kind):
         return jm.MarkovGame(rng.random((2, *transitions.shape)), transitions, next_state_rewards=True)
     if kind == "a rare state":
         transitions[..., 0] *= 1e-5
-    if kind == "nearly reducible":
-        transitions[:8, ..., 8:] *= 1e-20
-        transitions[8:, ..., :8] *= 1e-20
+    if leak := {"nearly reducible": 1e-20, "slowly mixing": 1e-9}.get(kind):
+        transitions[:8, ..., 8:] *= leak
+        transitions[8:, ..., :8] *= leak
     return jm.MarkovGame(rewards, transitions / transitions.sum(-1, keepdims=True))
 
 
@@ -36,7 +36,9 @@ def policy_of(logits):
     return tuple(jax.nn.softmax(logits))
 
 
-@pytest.mark.parametrize("kind", ["dense", "successors", "next-state rewards", "a rare state", "nearly reducible"])
+@pytest.mark.parametrize(
+    "kind", ["dense", "successors", "next-state rewards", "a rare state", "slowly mixing", "nearly reducible"]
+)
 def test_closed_forms_match_the_derivative_of_the_solve(kind):
     game, logits = game_of(kind), np.random.default_rng(2).normal(size=(2, STATES, 2))
 

@@ -25,7 +25,9 @@ def _quadrature(nodes: int = 48, resolution: float = 1e-10) -> tuple[np.ndarray,
 def mean_reward_rates(play: Play, player: int) -> Float[Array, "states *actions"]:
     """`β[s, a1..aN] = E[Δr / Δt] = ∫₀¹ E[Δr z^(Δt − 1)] dz`, from a joint action in s until the return to s."""
     play.game.require_states("The excursions of automata, and so their mean field,")
-    return play.with_jacobian(functools.partial(_rates, player=player), functools.partial(_jacobian, player=player))
+    return play.with_jacobian(
+        functools.partial(_rates, player=player), functools.partial(_jacobian, player=player), any_chain=True
+    )
 
 
 def _transforms(play: Play, player: int) -> tuple[Array, Array, Float[Array, "states z"]]:

@@ -24,7 +24,9 @@ def has_many_states(game: Game) -> bool:
 
 
 class JacobianPlay(Play):
-    def with_jacobian(self, quantity: Callable[[Play], Array], jacobian: Callable[[Play], Array]) -> Array:
+    def with_jacobian(
+        self, quantity: Callable[[Play], Array], jacobian: Callable[[Play], Array], any_chain: bool = False
+    ) -> Array:
         @jax.custom_jvp
         def function(game: Game, policy: Policy) -> Array:
             return quantity(Play(game, policy))
@@ -39,11 +41,17 @@ class JacobianPlay(Play):
             if in_game:
                 return jax.jvp(function.fun, primals, (on_game, on_policy))
             play = Play(game, policy)
-            # The closed forms subtract times of passage, which costs as many digits as those have.
+
+            def in_closed_form() -> Array:
+                return jnp.tensordot(jacobian(play), jnp.concatenate(on_policy, -1), 2)
+
+            if any_chain:
+                return quantity(play), in_closed_form()
+            # Subtracting times of passage costs as many digits as those have.
             accurate = play.passages[..., 0].max() < jnp.finfo(play.chain.dtype).eps ** -0.45
             return quantity(play), jax.lax.cond(
                 accurate,
-                lambda: jnp.tensordot(jacobian(play), jnp.concatenate(on_policy, -1), 2),
+                in_closed_form,
                 lambda: jax.jvp(lambda policy: function.fun(game, policy), (policy,), (on_policy,))[1],
             )
 

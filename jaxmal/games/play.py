@@ -73,8 +73,13 @@ class Play:
         values = jnp.broadcast_to(values, (states, *values.shape[1:]))
         return chance * values[jnp.arange(states).reshape(-1, *(1,) * len(self.game.seats)), following[..., 0]]
 
-    def with_jacobian(self, quantity: Callable[["Play"], Array], jacobian: Callable[["Play"], Array]) -> Array:
-        """A quantity whose Jacobian in the policies, side by side, has a closed form. A `JacobianPlay` uses that."""
+    def with_jacobian(
+        self, quantity: Callable[["Play"], Array], jacobian: Callable[["Play"], Array], any_chain: bool = False
+    ) -> Array:
+        """A quantity whose Jacobian in the policies, side by side, has a closed form. A `JacobianPlay` uses that.
+
+        `any_chain` says that the closed form keeps its digits in nearly reducible chains too.
+        """
         return quantity(self)
 
     @cached_property
