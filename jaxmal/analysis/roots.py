@@ -58,8 +58,8 @@ def approach_root(
     """The best point that Levenberg–Marquardt reaches on a square system. Roots need not be isolated.
 
     Unlike optimistix's, this loop compiles natively, which makes it some 20 times as fast. It has no derivative.
-    With `carry`, the equations return a
-    second vector, whose value and Jacobian at that point come back too; compiling them apart would take as long again.
+    With `carry`, the equations return a second vector, whose value and Jacobian at that point come back too; compiling
+    them apart would take as long again.
     """
     eps = jnp.finfo(guess.dtype).eps
 

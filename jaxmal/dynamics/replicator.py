@@ -91,9 +91,8 @@ class DiscreteReplicator(Selection):
     discrete: ClassVar[bool] = True
 
     def game_requirements(self, game: Game, player: int) -> Iterator[Requirement]:
-        name = f"{'rewards' if game.has_states else 'payoffs'}[{player}]"
         need = "DiscreteReplicator takes payoffs as numbers of offspring; add a constant, so that none is negative"
-        yield within(name, game.reward_arrays[player], 0, float("inf"), need)
+        yield game.rewards_within(player, 0, float("inf"), need)
 
     def fitness(self, x: Vector, f: Vector, log_x: Vector) -> Vector:
         return jnp.log(jnp.maximum(f, jnp.finfo(f.dtype).tiny))

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmal.core.axes import Module, Shape, batch_shape, batch_shapes
-from jaxmal.core.checks import Requirement, as_real
+from jaxmal.core.checks import Requirement, as_real, within
 
 Names = tuple[str, ...]
 Policy = tuple[Float[Array, "... actions"], ...]
@@ -93,6 +93,10 @@ class Game(Module):
     @abc.abstractmethod
     def reward_arrays(self) -> tuple[Array, ...]:
         """Each player's payoffs or rewards, as they were given."""
+
+    def rewards_within(self, player: int, low: float, high: float, need: str) -> Requirement:
+        name = f"{'rewards' if self.has_states else 'payoffs'}[{player}]"
+        return within(name, self.reward_arrays[player], low, high, need)
 
     def outcomes(self) -> tuple[Float[Array, "#states *actions outcomes"], Int[Array, "#states *actions outcomes"]]:
         """The chance and the next state of each outcome of a joint action."""

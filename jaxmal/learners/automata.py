@@ -39,9 +39,8 @@ class Automata(Learner):
             yield within("penalty_rate", self.penalty_rate, 0, 1)
 
     def game_requirements(self, game: Game, player: int) -> Iterator[Requirement]:
-        name = f"{'rewards' if game.has_states else 'payoffs'}[{player}]"
         need = "automata need rewards in [0, 1]; rescale them, as in (R - R.min()) / (R.max() - R.min())"
-        yield within(name, game.reward_arrays[player], 0, 1, need)
+        yield game.rewards_within(player, 0, 1, need)
 
     @property
     def no_mean_field(self) -> str:  # type: ignore[override]

@@ -92,9 +92,8 @@ class RothErev(Learner):
         yield positive("strength", self.strength)
 
     def game_requirements(self, game: Game, player: int) -> Iterator[Requirement]:
-        name = f"{'rewards' if game.has_states else 'payoffs'}[{player}]"
         need = "RothErev needs rewards of at least 0; subtract the lowest"
-        yield within(name, game.reward_arrays[player], 0, float("inf"), need)
+        yield game.rewards_within(player, 0, float("inf"), need)
 
     def init(self, start: Float[Array, " actions"]) -> Memory:
         return {"propensities": self.strength * start}

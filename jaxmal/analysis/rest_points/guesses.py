@@ -1,5 +1,6 @@
 """Where to start looking for rest points. A guess is each player's policy or Q-values, with a state axis."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -63,6 +64,10 @@ class Guesser:
             )
         self.base = None if base is None else with_state_axis(self.game, plain(team, as_start(team, base, "base")))
 
+    @functools.cached_property
+    def _discounts(self) -> list[Any]:
+        return [discount for _, discount in rates_and_discounts(self.team)]
+
     def _with_base(self, arrays: Any) -> Rows:
         return tuple(arrays if self.base is None else map(np.where, self.learns, arrays, self.base))
 
@@ -72,7 +77,7 @@ class Guesser:
             if not rule.keeps_q:
                 weights = random_on(mask, self.rng) ** self.rng.choice([1, 1, 4], (len(mask), 1, 1))
                 return weights / weights.sum(-1, keepdims=True)
-            discount = rates_and_discounts(self.team)[player][1]
+            discount = self._discounts[player]
             low, span = (each / (1 - discount if discount < 1 else 1) for each in (rewards.min(), np.ptp(rewards) or 1))
             share = self.rng.random(mask.shape)
             return low + span * ((share + 2 * mask) / 3 if rule.switches else share)

@@ -14,9 +14,9 @@ from jaxmal.backend.compiler.indices import Index, Sum, Term, cases, choices, ch
 from jaxmal.backend.compiler.instructions import BOOL, INT32, INT64, POINTER, TYPES, Code, UnsupportedError, Value
 
 # Up to this many, selecting among the entries that an index can pick is faster than a load for each lane.
+MOST_CHOICES = 8
 # Arrays up to this size are kept in values, and computed without a loop.
 SMALL = 64
-MOST_CHOICES = 8
 _LONGEST_TILE = 8
 BYTE = np.dtype(np.uint8)
 
