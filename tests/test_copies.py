@@ -206,3 +206,19 @@ def test_sampled_learners_get_the_same_horizon():
     own, copy = (model.learner for model in PAIRS["greedy Q"](0.2))
     starts = as_start(own, jm.random_policy(GAME, KEY, 64))
     np.testing.assert_array_equal(jm.basins(copy, GAME, starts).label, jm.basins(own, GAME, starts).label)
+
+
+def test_a_projection_in_the_other_analyses():
+    starts = jm.random_policy(GAME, KEY, 16)
+
+    def answers(model):
+        def problem(shift):
+            return model, jm.NormalFormGame((GAME.payoffs[0] + shift * np.eye(2), GAME.payoffs[1]))
+
+        found, branches = jm.basins(model, GAME, starts), jm.continuation(problem, (0, 0.2), interior=True).branches
+        boundary = jm.basin_boundary(model, GAME, starts, points=2, tolerance=1e-4)
+        assert len(found.share) == 2 and len(branches) == 1 and len(boundary.between)
+        return found.label, boundary.policy, branches[0].policy, jm.find_rest_point(model, GAME, ([0.6, 0.4],) * 2)
+
+    for own, copy in zip(answers(dynamics.Projection()), answers(Projection()), strict=True):
+        close(copy, own, 1e-6)

@@ -1,5 +1,6 @@
 """Running starts until they come to rest at an attractor."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -148,10 +149,15 @@ class Settler:
             values = (found.of_map() if self.team.discrete else found).relative
             if ((values.real < -1e-9) | (abs(values) < 1e-9)).all():
                 ends.settled[rows[own]], ends.position[rows[own]] = True, positions[own]
-                if (abs(values) < 1e-9).any() and len(self.basis) == positions.shape[1]:
+                # Where the field jumps on reaching a face, its Jacobian is 0 at points that are isolated all the same.
+                if (abs(values) < 1e-9).any() and len(self.basis) == positions.shape[1] and not self._jumps_at_faces:
                     along = self.basis @ null_space(within, 1e-6)
                     for row in rows[own]:
                         ends.neutral[row] = along
+
+    @functools.cached_property
+    def _jumps_at_faces(self) -> bool:
+        return not self.greedy and bool(_jumps(self.team))
 
     def _is_tied(self, arrays: Rows) -> np.ndarray:
         gaps = [
@@ -160,6 +166,12 @@ class Settler:
             if rule.switches
         ]
         return np.hstack([np.ones((len(arrays[0]), 1)), *gaps]).min(-1) < self.stillness
+
+
+@compiled
+def _jumps(team: Team) -> bool:
+    now = team.at(0.0)
+    return now.jumps(now.init([jnp.ones(team.game.table_shape(k)) for k in range(len(team.rules))]))
 
 
 def _unrest(team: Team, memories: Memories) -> tuple[Array, Array]:
