@@ -104,6 +104,25 @@ def test_an_attracting_continuum_is_one_attractor():
     close(jm.solve(Replicator(), game, (sides,), [0, 1e5]).policy[0][..., -1, 2], [[0, 1]] * 4, 1e-3)
 
 
+def test_a_continuum_on_a_face_is_one_attractor_where_the_field_jumps():
+    game = jm.PopulationGame([[3, 3, 0], [3, 3, 0], [0, 0, 1]])
+    (starts,) = jm.random_policy(game, KEY, 60)
+    found = jm.basins(jm.dynamics.Projection(), game, (starts,))
+    np.testing.assert_array_equal(found.label, starts[:, 2] > 0.75)
+
+
+def test_isolated_attractors_whose_jacobians_vanish_stay_apart():
+    class Flat(jm.dynamics.Dynamics):
+        def velocity(self, policy, f, legal):
+            x = policy[..., :1]
+            speed = -1e3 * (x - 0.2) ** 3 * (x - 0.5) * (x - 0.8) ** 3
+            return jnp.concatenate([speed, -speed], -1)
+
+    starts = np.array([0.1, 0.3, 0.45, 0.55, 0.7, 0.9])
+    found = jm.basins(Flat(), jm.PopulationGame(np.eye(2)), (np.column_stack([starts, 1 - starts]),))
+    np.testing.assert_array_equal(found.label, starts < 0.5)
+
+
 def test_a_memory_that_grows_for_ever_can_still_settle():
     class Scores(jm.learners.Learner):
         def init(self, start):

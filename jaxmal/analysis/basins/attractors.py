@@ -13,7 +13,7 @@ from scipy import sparse
 from jaxmal.analysis.basins.settling import Ends, Settler
 from jaxmal.analysis.memories import rates_and_discounts
 from jaxmal.analysis.precision import in_float64
-from jaxmal.analysis.rows import Rows, distinct, flattened
+from jaxmal.analysis.rows import Rows, distinct, flattened, mixed, take
 from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.core.axes import overlay
 from jaxmal.core.checks import enforce, positive
@@ -26,6 +26,8 @@ from jaxmal.run.trajectory import Labels
 
 # So many points of continua are compared with all the others.
 _MOST_LINKED = 512
+# In a symmetric game, the midpoint of two attractors is often at rest itself.
+_OFF_CENTRE = 0.382
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -144,13 +146,30 @@ def labels_of(settler: Settler, ends: Ends, moves: np.ndarray) -> np.ndarray:
     label = _numbered(ends.position * moves, ends.settled, settler.radius)
     rows = np.array([row for row, along in enumerate(ends.neutral) if along is not None], int)
     rows = rows[np.unique(label[rows], return_index=True)[1]]
-    links = sparse.lil_array((label.max(initial=0) + 1,) * 2, dtype=bool)
-    for row in rows[:: len(rows) // _MOST_LINKED + 1]:
-        offsets, along = ends.position[rows] - ends.position[row], ends.neutral[row]
-        distances, across = (np.linalg.norm(each, axis=-1) for each in (offsets, offsets - offsets @ along @ along.T))
-        # This leaves a continuum a little room to bend.
-        links[label[row], label[rows[across < settler.radius + 0.2 * distances * np.minimum(distances, 0.5)]]] = True
+    first, second = (label[rows[each]] for each in _neighbours_on_continua(settler, take(ends, rows)))
+    links = sparse.coo_array((np.ones(len(first)), (first, second)), (label.max(initial=0) + 1,) * 2)
     return np.where(label < 0, -1, sparse.csgraph.connected_components(links, directed=False)[1][label])
+
+
+def _neighbours_on_continua(settler: Settler, ends: Ends) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of ends that are joined by stable rest points."""
+
+    def bend(distance: np.ndarray) -> np.ndarray:
+        return settler.radius + 0.2 * distance * np.minimum(distance, 0.5)
+
+    lengths = sparse.lil_array((max(count := len(ends.position), 1),) * 2)
+    for row in range(0, count, count // _MOST_LINKED + 1):
+        offsets, along = ends.position - ends.position[row], ends.neutral[row]
+        distances, across = (np.linalg.norm(each, axis=-1) for each in (offsets, offsets - offsets @ along @ along.T))
+        lengths[row] = np.where(across < bend(distances), distances, 0)
+    tree = sparse.csgraph.minimum_spanning_tree(lengths).tocoo()
+    if not tree.nnz:
+        return tree.row, tree.col
+    # A Jacobian can be 0 at an isolated point too, so a run from between the two has to stay where it is.
+    between = mixed(ends.position[tree.row], ends.position[tree.col], np.full(tree.nnz, _OFF_CENTRE))
+    reached = settler.settle(settler.rows_at(between))
+    stays = reached.settled & (np.linalg.norm(reached.position - between, axis=-1) < bend(tree.data))
+    return tree.row[stays], tree.col[stays]
 
 
 def labelled_ends(settler: Settler, rows: Rows) -> tuple[Ends, np.ndarray, np.ndarray]:

@@ -1,6 +1,6 @@
 """Running starts until they come to rest at an attractor."""
 
-import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -78,6 +78,15 @@ class Settler:
         scales = zip(self.team.rules, arrays, self.scales, strict=False)
         return flattened([x / scale if rule.keeps_q else x for rule, x, scale in scales])
 
+    def rows_at(self, position: np.ndarray) -> Rows:
+        """The inverse of `position`."""
+        shapes = list(map(self.game.policy_shape, range(self.game.num_players)))
+        parts = np.split(position, np.cumsum(list(map(math.prod, shapes)))[:-1], -1)
+        return tuple(
+            x.reshape(-1, *shape) * (np.asarray(scale) if rule.keeps_q else 1)
+            for rule, x, shape, scale in zip(self.team.rules, parts, shapes, self.scales, strict=False)
+        )
+
     def settle(self, rows: Rows) -> Ends:
         rows, count = with_state_axis(self.game, rows), len(rows[0])
         memories, active, elapsed = for_rows(anchor, (self.team,), rows)[0], np.arange(count), 0.0
@@ -149,15 +158,10 @@ class Settler:
             values = (found.of_map() if self.team.discrete else found).relative
             if ((values.real < -1e-9) | (abs(values) < 1e-9)).all():
                 ends.settled[rows[own]], ends.position[rows[own]] = True, positions[own]
-                # Where the field jumps on reaching a face, its Jacobian is 0 at points that are isolated all the same.
-                if (abs(values) < 1e-9).any() and len(self.basis) == positions.shape[1] and not self._jumps_at_faces:
+                if (abs(values) < 1e-9).any() and len(self.basis) == positions.shape[1]:
                     along = self.basis @ null_space(within, 1e-6)
                     for row in rows[own]:
                         ends.neutral[row] = along
-
-    @functools.cached_property
-    def _jumps_at_faces(self) -> bool:
-        return not self.greedy and bool(_jumps(self.team))
 
     def _is_tied(self, arrays: Rows) -> np.ndarray:
         gaps = [
@@ -166,12 +170,6 @@ class Settler:
             if rule.switches
         ]
         return np.hstack([np.ones((len(arrays[0]), 1)), *gaps]).min(-1) < self.stillness
-
-
-@compiled
-def _jumps(team: Team) -> bool:
-    now = team.at(0.0)
-    return now.jumps(now.init([jnp.ones(team.game.table_shape(k)) for k in range(len(team.rules))]))
 
 
 def _unrest(team: Team, memories: Memories) -> tuple[Array, Array]:
