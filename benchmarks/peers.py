@@ -186,7 +186,7 @@ def collusion_in_225_states(runs, steps):
     )
 
 
-def collusion_to_convergence(runs=256):
+def collusion_to_convergence(dtype, runs=256):
     stage, seeds = jm.games.pricing(15), np.arange(runs, dtype=np.uint64) * np.uint64(2**40)
     game, profits = jm.with_memory(stage, 1, discount=0.95), np.array(stage.payoffs, np.float32)
     start = np.tile(profits[0].mean(1) / np.float32(0.05), (2, 225, 1))
@@ -194,7 +194,7 @@ def collusion_to_convergence(runs=256):
     options = {"key": KEY, "runs": runs, "save_every": 10**8, "until": jm.StableGreedy(100_000)}
 
     def ours():
-        return jm.simulate(learner, game, list(map(jm.QValues, start)), 10**8, **options).stopped_at
+        return jm.simulate(learner, game, list(map(jm.QValues, start)), 10**8, dtype=dtype, **options).stopped_at
 
     def theirs():
         return collusion_until_stable(profits, start, seeds, 100_000, np.float32(0.15), np.exp(-4e-6), np.float32(0.95))
@@ -263,7 +263,8 @@ TASKS = {
     "a user's learner": users_learner,
     "collusion in 225 states, 32 runs": lambda: collusion_in_225_states(32, 10**5),
     "collusion in 225 states, one run of 10⁶ steps": lambda: collusion_in_225_states(1, 10**6),
-    "collusion to convergence, 256 runs": collusion_to_convergence,
+    "collusion to convergence, 256 runs": lambda: collusion_to_convergence(np.float64),
+    "collusion to convergence, `dtype=float32`": lambda: collusion_to_convergence(np.float32),
     "`values` of 1,000 policies in 225 states": lambda: evaluation_in_225_states(jm.values),
     "`average_reward` of those": lambda: evaluation_in_225_states(jm.average_reward),
     "`regret` of those": lambda: evaluation_in_225_states(jm.regret),

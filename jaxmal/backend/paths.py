@@ -26,6 +26,8 @@ _COMPILING = threading.RLock()
 _LARGEST_IN_LANES = 2**20
 # Compact jobs go through whole matrices in each step, so all lanes' copies have to fit in the cache.
 _LARGEST_IN_CACHE = 2**11
+# Each lane fetches its own rows of a large table. With more lanes, that takes nearly twice as long.
+_MOST_WITH_TABLES = 16
 # In the units of `loops.length`.
 _SHORT = 1000
 # With fewer, a GPU has nothing to gain.
@@ -96,4 +98,5 @@ def _lanes(program: Program, translation: Translation, total: int) -> int:
         return 1
     longest = max((length(op.body) for op in operations if op.body and not op.params), default=math.inf)
     registers = 4 if longest < _SHORT / 6 else 2 if longest < _SHORT else 1
-    return min(width * registers, max(width, 1 << share.bit_length() - 1))
+    most = _MOST_WITH_TABLES if largest > _LARGEST_IN_CACHE else share
+    return min(width * registers, max(width, min(1 << share.bit_length() - 1, most)))
