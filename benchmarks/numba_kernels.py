@@ -268,6 +268,29 @@ def collusion(profits, start, seeds, steps, rate, decay, discount):
     return ends
 
 
+def network_q_learners(n):
+    """For `n` actions. The network is the index arrays of a CSR matrix."""
+
+    @threaded
+    def run_all(first, neighbours, payoffs, start, seeds, steps, rate, epsilon):
+        players, ends = len(start), np.empty((len(seeds), *start.shape), F32)
+        for run in numba.prange(len(seeds)):
+            q, seed, actions = start.copy(), seeds[run], np.empty(players, np.uint8)
+            for _ in range(steps):
+                for i in range(players):
+                    seed, u, _ = _random(seed)
+                    actions[i] = _explored(_best(q, i, n), u, epsilon, n)
+                for i in range(players):
+                    a, reward = actions[i], F32(0)
+                    for edge in range(first[i], first[i + 1]):
+                        reward += payoffs[a, actions[neighbours[edge]]]
+                    q[i, a] += rate * (reward - q[i, a])
+            ends[run] = q
+        return ends
+
+    return run_all
+
+
 @threaded
 def collusion_until_stable(profits, start, seeds, patience, rate, decay, discount):
     """The step at which each run stops. It keeps each state's greedy action, and seldom has to search a row."""

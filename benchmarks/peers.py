@@ -1,7 +1,6 @@
 """Time single features beside the nearest alternative. Arguments select rows by substring."""
 
 import math
-import sys
 
 import diffrax
 import jax
@@ -12,7 +11,7 @@ from numba_kernels import collusion, collusion_until_stable
 from problems import TS
 from scipy.integrate import solve_ivp
 from scipy.special import expit, logit
-from timing import best_of
+from timing import print_comparisons
 
 import jaxmal as jm
 
@@ -250,7 +249,6 @@ def all_equilibria_of_ten_10x10_games():
 
 
 jax.config.update("jax_enable_x64", True)
-print("| Task | jaxmal | Alternative | Its time over ours |\n|---|---|---|---|")
 TASKS = {
     "piecewise model, 8,192 paths": piecewise_per_path,
     "`ActorCritic`": actor_critic,
@@ -271,13 +269,4 @@ TASKS = {
     "leading Lyapunov exponent, 50×50, 20,000 steps": leading_exponent,
     "all equilibria of ten 10×10 games": all_equilibria_of_ten_10x10_games,
 }
-for name, task in TASKS.items():
-    if not any(word in name for word in sys.argv[1:] or [""]):
-        continue
-    ours, theirs, alternative, scale = task()
-    times = best_of({"ours": ours, "theirs": theirs}, 4)
-    print(
-        f"| {name} | {times['ours'] * 1e3:,.{int(times['ours'] < 0.01)}f} ms | {alternative} "
-        f"| {scale * times['theirs'] / times['ours']:.3g}× |",
-        flush=True,
-    )
+print_comparisons(TASKS)

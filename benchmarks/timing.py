@@ -1,5 +1,6 @@
 """Timing at equal accuracy."""
 
+import sys
 import time
 
 import jax
@@ -22,6 +23,20 @@ def best_of(contenders, rounds=5):
             time.sleep(0.05)  # Lets the previous contender's threads come to rest.
             times[name].append(seconds(function))
     return {name: min(own) for name, own in times.items()}
+
+
+def print_comparisons(tasks):
+    """A task gives our call, the alternative, its name, and a factor on its time. Arguments select by substring."""
+    print("| Task | jaxmal | Alternative | Its time over ours |\n|---|---|---|---|")
+    for name, task in tasks.items():
+        if any(word in name for word in sys.argv[1:] or [""]):
+            ours, theirs, alternative, scale = task()
+            times = best_of({"ours": ours, "theirs": theirs}, 4)
+            print(
+                f"| {name} | {times['ours'] * 1e3:,.{int(times['ours'] < 0.01)}f} ms | {alternative} "
+                f"| {scale * times['theirs'] / times['ours']:.3g}× |",
+                flush=True,
+            )
 
 
 def at_accuracy(problem, function, truth, ladder=TOLERANCES):

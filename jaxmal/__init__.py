@@ -14,14 +14,19 @@ from jaxmal.analysis.equilibria.nash import nash_equilibria, pure_equilibria
 from jaxmal.analysis.equilibria.regret import best_response, regret
 from jaxmal.analysis.rest_points.continuation import continuation
 from jaxmal.analysis.rest_points.points import find_rest_point, rest_points
+from jaxmal.core.axes import own_axes
 from jaxmal.files import read_game, write_game
 from jaxmal.files.conversion import convert_game
+from jaxmal.games.base import Game
 from jaxmal.games.evaluation import average_reward, cell_of, state_games, stationary_distribution
+from jaxmal.games.groups import GroupGame
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.memory import with_memory
+from jaxmal.games.network import NetworkGame
 from jaxmal.games.normal_form import NormalFormGame, PopulationGame
 from jaxmal.games.policies import policy_grid, random_policy, uniform_policy
 from jaxmal.games.values import action_values, greedy_policy, values
+from jaxmal.learners.rule import PerPlayer
 from jaxmal.run.failures import RunError
 from jaxmal.run.iterate import iterate
 from jaxmal.run.likelihood import log_likelihood
@@ -33,8 +38,12 @@ from jaxmal.run.sweep import sweep
 from jaxmal.run.trajectory import QValues, Trajectory
 
 __all__ = [
+    "Game",
+    "GroupGame",
     "MarkovGame",
+    "NetworkGame",
     "NormalFormGame",
+    "PerPlayer",
     "PopulationGame",
     "QValues",
     "RunError",
@@ -62,6 +71,7 @@ __all__ = [
     "lyapunov_exponents",
     "nash_equilibria",
     "nearest_boundary",
+    "own_axes",
     "policy_grid",
     "pure_equilibria",
     "random_policy",

@@ -69,8 +69,9 @@ def test_importing_loads_no_plotting_and_changes_no_setting():
 
 
 def test_the_examples_in_docstrings(float32):
-    runner, names = doctest.DocTestRunner(), {"jax": jax, "jm": jm}
-    for module, name in [(each, name) for each in (jm, jm.games, jm.learners, jm.dynamics) for name in each.__all__]:
-        for example in doctest.DocTestFinder(recurse=False).find(getattr(module, name), name, globs=names):
+    runner, names = doctest.DocTestRunner(), {"jax": jax, "jnp": jax.numpy, "jm": jm}
+    public = [getattr(each, name) for each in (jm, jm.games, jm.learners, jm.dynamics) for name in each.__all__]
+    for thing in [*public, jm.PopulationGame.from_fitness]:
+        for example in doctest.DocTestFinder(recurse=False).find(thing, "example", globs=names):
             runner.run(example)
     assert runner.tries and not runner.failures

@@ -13,6 +13,7 @@ from jaxmal.core.arrays import Logits, is_logits, normalise
 from jaxmal.core.axes import batch_shapes, flatten, replace
 from jaxmal.core.checks import is_traced
 from jaxmal.dynamics.logits import WithLogits
+from jaxmal.dynamics.many_players import in_play
 from jaxmal.games.play import Play
 from jaxmal.run.team import Team
 
@@ -22,7 +23,7 @@ _ROUNDING = 1e-4
 
 def holds_policy(team: Team, player: int) -> bool:
     """Whether the rule's memory is the policy itself, as it is for a policy of no special kind."""
-    rule, actions = team.rules[player], team.game.num_actions[player]
+    rule, actions = team.rules[player].of_player(0), team.game.num_actions[player]
     example = np.arange(1, actions + 1) / (actions * (actions + 1) / 2)
     if (
         rule.keeps_q
@@ -37,7 +38,7 @@ def holds_policy(team: Team, player: int) -> bool:
 
 @compiled
 def rates_and_discounts(team: Team) -> list[tuple[Array, Array]]:
-    return [rule.rate_and_discount(team.game, player) for player, rule in enumerate(team.at(0.0).rules)]
+    return list(map(team.at(0.0).rate_and_discount, range(len(team.rules))))
 
 
 def generic(team: Team) -> Team:
@@ -49,7 +50,8 @@ def generic(team: Team) -> Team:
         numbers = rng.uniform(0.3, 0.7, shape)
         return np.asarray(numbers / numbers.sum(-1, keepdims=True) if shape else numbers, dtype)
 
-    return structure.unflatten(map(one, leaves, batch_shapes(team)))
+    example = structure.unflatten(map(one, leaves, batch_shapes(team)))
+    return example.with_rules(rule.of_player(0) for rule in example.rules)
 
 
 def with_memories_read(team: Team) -> Team:
@@ -104,7 +106,8 @@ def _fits(team: Team) -> tuple[list[list[Array]], list[Array]]:
         both = [(Logits(logits.log + shift, logits.weight), rest) for shift in (0, 100)]
         policies = jnp.stack([played(each, x > 0) for each in (jax.vmap(model.init)(x), *map(rule.inner, both))])
         here, shifted = (
-            ravel_pytree(rule.motion(each, Play(now.game, policy), player, jnp.zeros(())))[0] for each in both
+            ravel_pytree(in_play(WithLogits.motion, rule, each, Play(now.game, policy), player, jnp.zeros(())))[0]
+            for each in both
         )
         return (abs(policies / x - 1) < 1e-7).all() & (abs(shifted - here) <= _ROUNDING * abs(here).max()).all()
 

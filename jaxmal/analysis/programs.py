@@ -68,6 +68,8 @@ def on_xla(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def evaluation_cost(game: Game) -> int:
     """Roughly the operations that it takes to evaluate one policy."""
+    if not game.has_table:
+        return sum(leaf.size for leaf in jax.tree.leaves(game)) // math.prod(game.batch_shape) + sum(game.num_actions)
     return game.num_states**2 * (game.num_states + math.prod(game.num_actions))
 
 

@@ -1,6 +1,7 @@
 """Small numerical helpers that rules and games share."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,20 @@ def einsum(formula: str, left: Array, right: Array) -> Array:
         return jnp.unstack(jax.lax.expand_dims(array, [axis for axis, name in enumerate(order) if name not in own]))
 
     return functools.reduce(jax.lax.add, map(jnp.multiply, terms(left, names[0]), terms(right, names[1])))
+
+
+def mean_over_actions(
+    table: Float[Array, "states *actions"], policies: Sequence[Float[Array, "states actions"]], keep: int | None
+) -> Float[Array, "states ..."]:
+    """The mean of `table[s, a1..aN, ...]` over each action axis but `keep`."""
+    for axis, policy in reversed(list(enumerate(policies))):
+        if axis != keep:
+            # XLA aborts on products with many axes.
+            states, *others = table.shape
+            count = others.pop(axis)
+            folded = states, math.prod(others[:axis]), count, math.prod(others[axis:])
+            table = einsum("sbal,sa->sbl", table.reshape(folded), policy).reshape(states, *others)
+    return table
 
 
 def expectation(policy: Float[Array, "... actions"], values: Float[Array, "... actions"]) -> Float[Array, "... 1"]:

@@ -30,7 +30,15 @@ def overlay(partial: Any, whole: Any) -> Any:
 def own_axes(rank: int | Callable[[Any, Any], int]) -> dict[str, Any]:
     """Metadata for a field whose arrays have `rank` axes of their own. Other fields hold scalars.
 
-    `rank` may be a function of the module and the array.
+    Args:
+        rank: any axes before those make a batch. It may be a function of the module and the array.
+
+    Returns:
+        A dict for `equinox.field(metadata=...)`.
+
+    Example:
+        >>> print(jm.own_axes(1))
+        {'rank': 1}
     """
     return {"rank": rank}
 
@@ -111,6 +119,14 @@ def broadcast_batch(shapes: list[Shape]) -> Shape:
 
 def batch_shape(tree: Any) -> Shape:
     return broadcast_batch(batch_shapes(tree))
+
+
+def unbatched_types(tree: Any, real: Any) -> Any:
+    """The shapes and dtypes of one member of a batch, whose floats are `real`."""
+    leaves, structure = flatten(tree)
+    dtypes = (real if (own := jax.numpy.result_type(leaf)).kind == "f" else own for leaf in leaves)
+    shapes = (np.shape(leaf)[len(batch) :] for leaf, batch in zip(leaves, batch_shapes(tree), strict=True))
+    return structure.unflatten(map(jax.ShapeDtypeStruct, shapes, dtypes))
 
 
 def over_batch(function: Callable[..., Any], *arguments: Any) -> Any:

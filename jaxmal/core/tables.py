@@ -22,7 +22,7 @@ def row(table: Array, index: Any) -> Array:
 
 def rows_of(table: Array, indices: Array) -> Array:
     """As `row`, for several indices."""
-    return table.at[indices].get(mode="clip", wrap_negative_indices=False)
+    return jnp.asarray(table).at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
 def with_row(table: Array, index: Any, new: Array) -> Array:

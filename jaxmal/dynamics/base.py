@@ -67,6 +67,8 @@ class Model(Rule):
 
         With several states that is its Q-value if the game discounts, and otherwise its payoff in the state game.
         """
+        if not play.game.has_table:
+            return play.expected_rewards(player)
         if play.game.hides_state and (discount := self.discount_in(play.game, player)) is not None:
             return play.observed_q_values(player, discount)
         return play.average(self.payoff_tables(play, player), player)

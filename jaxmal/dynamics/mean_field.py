@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import Logits, einsum, quotient
+from jaxmal.core.arrays import Logits, quotient
 from jaxmal.core.axes import replace
 from jaxmal.core.checks import Requirement, positive
 from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.dynamics.base import InLogs, Model, Vector, of_averages
-from jaxmal.games.base import Game, check_size
+from jaxmal.games.base import Game
+from jaxmal.games.cases import Cases, all_cases, mean_case
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.play import Play
 from jaxmal.learners.base import Learner, Transition
@@ -119,55 +120,33 @@ class MeanField(Model):
     def mean_changes(self, memory: Memory, policy: Array, play: Play, player: int, time: Array) -> Memory:
         """The mean update in each state, given a visit to it."""
         game, legal = play.game, play.game.legal_actions(player)
-        rewards = self.learner.mean_feedback(play, player)
+        feedback = self.learner.mean_feedback(play, player)
 
-        def transitions(chance: Array, reward: Array, payoffs: Array, actions: Any, following: Any) -> Transition:
-            """Arguments broadcast to (states, own actions, outcomes)."""
-            states, action, _ = np.indices(chance.shape, np.int32)
+        def transitions(cases: Cases) -> Transition:
+            shape = cases.chance.shape
+            states, action, _ = (jax.lax.broadcasted_iota(np.int32, shape, axis) for axis in range(3))
 
             def ahead(table: Array) -> Array:
-                return jnp.broadcast_to(table[following], (*chance.shape, *table.shape[1:]))
+                return jnp.broadcast_to(table[cases.following], (*shape, *table.shape[1:]))
 
             return Transition(
-                state=jnp.asarray(states),
-                action=jnp.asarray(action),
-                reward=jnp.broadcast_to(reward, chance.shape),
-                policy=_each_outcome(policy, chance),
-                legal=_each_outcome(legal, chance),
-                payoffs=jnp.broadcast_to(jnp.swapaxes(payoffs, 1, 2)[:, None], (*chance.shape, chance.shape[1])),
-                actions=tuple(jnp.broadcast_to(each, chance.shape) for each in actions),
-                next_state=jnp.broadcast_to(following, chance.shape),
+                state=states,
+                action=action,
+                reward=jnp.broadcast_to(cases.reward, shape),
+                policy=_each_outcome(policy, cases.chance),
+                legal=_each_outcome(legal, cases.chance),
+                payoffs=jnp.broadcast_to(jnp.swapaxes(cases.payoffs, 1, 2)[:, None], (*shape, shape[1])),
+                actions=jax.tree.map(lambda each: jnp.broadcast_to(each, shape), cases.actions),
+                next_state=jnp.broadcast_to(cases.following, shape),
                 next_memory=jax.tree.map(ahead, memory),
                 next_legal=ahead(legal),
-                step=jnp.broadcast_to(time, chance.shape),
+                step=jnp.broadcast_to(time, shape),
             )
 
-        outcome_chance, following = game.outcomes()
-        stage = game.stage_rewards(player)
-        mean_reward = play.average(
-            (rewards * outcome_chance).sum(-1) if rewards.shape[-1] > 1 else rewards[..., 0], player
-        )
-        means = [mean_reward, play.average(stage, player)]
-        means = [einsum("os,sa->oa", play.beliefs(player), each) for each in means] if game.hides_state else means
-        chance, zero = jnp.ones((*policy.shape, 1)), np.int32(0)
-        cases = transitions(chance, means[0][..., None], means[1][..., None], [zero] * len(game.seats), zero)
-
-        if not self._needs_only_mean_rewards(memory, cases, game):
-            shape = (*stage.shape, outcome_chance.shape[-1])
-
-            def by_own_action(table: Any) -> Array:
-                return jnp.moveaxis(jnp.broadcast_to(table, shape), 1 + player, 1).reshape(
-                    len(stage), policy.shape[1], -1
-                )
-
-            chance = by_own_action(play.chance(skip=player)[..., None] * outcome_chance)
-            actions = list(map(by_own_action, np.indices(shape, np.int32, sparse=True)[1:-1]))
-            known: Any = by_own_action(rewards), by_own_action(stage[..., None]), actions
-            following = by_own_action(following)
-            if game.hides_state:
-                chance, known, following = _by_observation(play, player, chance, known, following)
-            cases = transitions(chance, known[0], known[1], known[2], following)
-        return jax.vmap(self.learner.mean_update)(memory, cases, chance)
+        seen = transitions(cases := mean_case(play, player, feedback))
+        if not self._needs_only_mean_rewards(memory, seen, game):
+            seen = transitions(cases := all_cases(play, player, feedback))
+        return jax.vmap(self.learner.mean_update)(memory, seen, cases.chance)
 
     def _needs_only_mean_rewards(self, memory: Memory, cases: Transition, game: Game) -> bool:
         """Whether the update is affine in the rewards and blind to the rest of the outcome."""
@@ -183,26 +162,6 @@ class MeanField(Model):
             else ("actions",)
         )
         return on("reward", "payoffs") <= Dependence.AFFINE and on(*outcome) == Dependence.NONE
-
-
-def _by_observation(play: Play, player: int, chance: Array, known: Any, following: Array) -> tuple[Array, Any, Array]:
-    """From arrays `(states, own actions, outcomes)` to those by observation, whose outcomes include the hidden state.
-
-    They also include the next observation, which takes the place of the next state.
-    """
-    seen = play.game.observations[player]  # type: ignore[attr-defined]
-    if seen.ndim == 1:
-        chance, following = chance[..., None], seen[following][..., None]
-    else:
-        chance = chance[..., None] * play.game.observation_chances(player)[following]
-        following = jnp.arange(seen.shape[-1], dtype=np.int32)
-    chance = play.beliefs(player)[..., None, None, None] * chance
-    check_size("The table of outcomes by observation, which this mean field needs,", chance.size)
-
-    def spread(table: Array) -> Array:
-        return jax.lax.collapse(jnp.broadcast_to(table, chance.shape).swapaxes(1, 2), 2)
-
-    return spread(chance), jax.tree.map(lambda table: spread(table[..., None]), known), spread(following)
 
 
 def _by_visits(play: Play, player: int, changes: Memory) -> Memory:

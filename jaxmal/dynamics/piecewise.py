@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmal.core.axes import Module, over_batch, own_axes, replace
-from jaxmal.core.checks import as_count
+from jaxmal.core.checks import Requirement, as_count
 from jaxmal.core.derivatives import without_derivative
 from jaxmal.dynamics.base import Model
 from jaxmal.dynamics.replicator import StateGameReplicator
@@ -71,6 +71,10 @@ class PiecewiseReplicator(StateGameReplicator):
 
     continuous: ClassVar[bool] = True
     jumps: ClassVar[bool] = True
+
+    def game_requirements(self, game: Game, player: int) -> Iterable[Requirement]:
+        game.require_table("PiecewiseReplicator")
+        return ()
 
     def prepare(self, game: Game, earlier: Sequence[Model]) -> "PiecewiseReplicator":
         reason = (

@@ -41,6 +41,9 @@ class LenientBoltzmannQ(BoltzmannQ):
         yield whole_number("leniency", self.leniency)
 
     def payoffs(self, play: Play, player: int) -> Float[Array, "states actions"]:
+        if not play.game.has_table:
+            chance, payoffs = play.payoff_distribution(player)
+            return expected_maximum(payoffs.mT, chance[:, None], self.leniency)
         tables, chance = (
             jnp.moveaxis(table, 1 + player, 1).reshape(*play.policy[player].shape, -1)
             for table in (self.payoff_tables(play, player), play.chance(skip=player))

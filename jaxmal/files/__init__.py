@@ -59,7 +59,7 @@ def write_game(game: Game, path: str | os.PathLike[str]) -> None:
     """Write a game so that `read_game` gives it back exactly: as `.nfg`, or as a long table in any of its formats."""
     from jaxmal.files import delimited, long_rows, workbooks
 
-    check_game(game, single="write_game")
+    check_game(game, single="write_game").require_table("write_game")
     with _failing_to(f"write {os.fspath(path)}"):
         if game.hides_state:
             raise ValueError(

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxmal.games.base import Game, distinct_names
+from jaxmal.games.base import Game
 from jaxmal.games.markov import MarkovGame
+from jaxmal.games.names import distinct_names
 from jaxmal.games.normal_form import NormalFormGame
 
 

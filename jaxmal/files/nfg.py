@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxmal.files.numerals import is_number, number
-from jaxmal.games.base import Game, check_players, check_size, distinct_names
+from jaxmal.games.base import Game, check_players, check_size
+from jaxmal.games.names import distinct_names
 from jaxmal.games.normal_form import NormalFormGame
 
 _TOKEN = re.compile(r'"(?:\\.|[^"\\])*+"|[{}"]|[^\s{}",]+', re.DOTALL)

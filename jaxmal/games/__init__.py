@@ -7,6 +7,7 @@ from jaxmal.games.catalogue import (
     ecological_public_good,
     hawk_dove,
     matching_pennies,
+    n_player_stag_hunt,
     no_pure_equilibrium,
     pricing,
     prisoners_dilemma,
@@ -14,7 +15,9 @@ from jaxmal.games.catalogue import (
     random_game,
     rock_paper_scissors,
     stag_hunt,
+    threshold_public_good,
     two_state_prisoners_dilemma,
+    volunteers_dilemma,
 )
 from jaxmal.games.memory import with_memory
 
@@ -25,6 +28,7 @@ __all__ = [
     "ecological_public_good",
     "hawk_dove",
     "matching_pennies",
+    "n_player_stag_hunt",
     "no_pure_equilibrium",
     "pricing",
     "prisoners_dilemma",
@@ -32,6 +36,8 @@ __all__ = [
     "random_game",
     "rock_paper_scissors",
     "stag_hunt",
+    "threshold_public_good",
     "two_state_prisoners_dilemma",
+    "volunteers_dilemma",
     "with_memory",
 ]

@@ -1,9 +1,7 @@
 """What every game offers, whatever its kind."""
 
-import abc
-import operator
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -12,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmal.core.axes import Module, Shape, batch_shape, batch_shapes
-from jaxmal.core.checks import Requirement, as_real, within
+from jaxmal.core.arrays import mean_over_actions
+from jaxmal.core.axes import Module, Shape, batch_shape, batch_shapes, over_batch
+from jaxmal.core.checks import Requirement, as_count, as_real, enforce, within
+from jaxmal.games.names import Names, as_names, index_of, listing
 
-Names = tuple[str, ...]
 Policy = tuple[Float[Array, "... actions"], ...]
 
 # The largest payoff table that a function here will build from a few numbers.
@@ -25,20 +24,112 @@ MAX_PLAYERS = 24
 
 
 class Game(Module):
-    """A game of any kind.
+    """A game of any kind. For a kind of your own, with one state, subclass it and define `expected_payoffs`.
 
-    The methods after `requirements` show an unbatched game as a Markov game, so that later code is written once. Their
-    defaults describe a game of one state.
+    Args:
+        actions: a count or a list of names. One of those per player, in a tuple, makes a game of separate players.
+        players: makes a game of so many players with the same actions, who share one array `(players, actions)`.
+            With neither, it is the game of one population.
+
+    Example:
+        >>> class Minority(jm.Game):
+        ...     def expected_payoffs(self, policy):
+        ...         return (policy[0] - policy[0].sum(0),)
+        >>> print(jm.regret(Minority(2, players=3), ([[1, 0], [1, 0], [1, 0]],)))
+        [2. 2. 2.]
     """
 
     player_names: Names = eqx.field(static=True)
     action_names: tuple[Names, ...] = eqx.field(static=True)
     state_names: Names = eqx.field(static=True)
+    players: int | None = eqx.field(static=True, default=None, kw_only=True)
+    # What a user's subclass computed at the last call, so that compiled code is reused only while it is right.
+    code: Any = eqx.field(static=True, default=None, kw_only=True, repr=False)
 
     has_states: ClassVar[bool] = False
+    # Whether it lists the rewards of all joint actions. The methods from `outcome_rewards` on need that.
+    has_table: ClassVar[bool] = False
+
+    def __init__(self, actions: Any, *, players: int | None = None) -> None:
+        separate = isinstance(actions, tuple) and not any(isinstance(each, str) for each in actions)
+        if separate and players is not None:
+            raise ValueError("actions has an entry per player, but players= needs all to have the same actions.")
+        self.action_names = tuple(map(_as_actions, actions if separate else [actions]))
+        self.players = None if players is None else as_count("players", players)
+        alone = ("population" if players is None else "players",)
+        self.player_names = as_names("player_names", None, len(actions), "player ") if separate else alone
+        self.state_names, self.code = ("0",), None
+
+    def __check_init__(self) -> None:
+        batch_shape(self)
+        enforce(self.requirements())
+
+    def requirements(self) -> Iterable[Requirement]:
+        """Conditions on the game's numbers."""
+        return ()
+
+    def expected_payoffs(self, policy: Policy) -> Policy:
+        """Each action's expected payoff in one step, in the shape of the `policy`, which has no batch axes."""
+        if not self.has_table:
+            raise TypeError(f"{type(self).__name__} needs to define expected_payoffs(self, policy).")
+        acting = [self.by_state(k, policy[k].reshape(self.table_shape(k))) for k in self.seats]
+        means = [mean_over_actions(self.stage_rewards(k), acting, k) for k in range(self.num_players)]
+        return tuple(each if self.has_states else each[0] for each in means)
+
+    @property
+    def random_numbers(self) -> int:
+        """How many `sample_payoffs` gets."""
+        return 0
+
+    def sample_payoffs(self, policy: Policy, actions: tuple[Array, ...], random: Float[Array, " numbers"]) -> Policy:
+        """What each action would have paid in one step, in which the players drew `actions` from the `policy`.
+
+        By default a player meets the others' actions, and a population's member gets the expected payoffs.
+        """
+        return self.expected_payoffs(
+            policy if self.is_population else tuple(map(jax.nn.one_hot, actions, self.num_actions))
+        )
+
+    def payoff_distribution(self, policy: Policy) -> tuple[tuple[Array, Array], ...]:
+        """For each of the policy's arrays, the chances `(..., outcomes)` of the payoffs `(..., outcomes, actions)`.
+
+        Only the mean fields of rules that are not linear in their rewards need it.
+        """
+        if not self.is_population or self.random_numbers:
+            raise TypeError(
+                f"This model needs more than the mean payoffs, so {type(self).__name__} has to define "
+                "payoff_distribution(self, policy). simulate works without it."
+            )
+        return ((jnp.ones(1), self.expected_payoffs(policy)[0][None]),)
+
+    def reward_bounds(self, player: int) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The lowest and the highest reward. Without a table, the default looks only at some policies."""
+        if self.has_table:
+            return self.reward_arrays[player].min(), self.reward_arrays[player].max()
+
+        def when_all_play(action: Array) -> Array:
+            """An action that a player lacks stands for its uniform policy."""
+            rows = [jnp.where(action < n, jax.nn.one_hot(action, n), 1 / n) for n in self.num_actions]
+            shapes = map(self.policy_shape, range(self.num_players))
+            return self.expected_payoffs(tuple(map(jnp.broadcast_to, rows, shapes)))[player]
+
+        payoffs = jax.vmap(when_all_play)(jnp.arange(max(self.num_actions) + 1))
+        return payoffs.min(where=jnp.isfinite(payoffs), initial=np.inf), payoffs.max(
+            where=jnp.isfinite(payoffs), initial=-np.inf
+        )
+
+    @property
+    def is_population(self) -> bool:
+        return self.num_players == 1 and not self.has_rows and (len(self.seats) == 2 or not self.has_table)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether a policy has an axis before its actions, for states, observations or players."""
+        return self.has_states or self.players is not None
 
     @property
     def num_players(self) -> int:
+        """The arrays in a policy. A population has one, and so have all the `players` of a network."""
         return len(self.player_names)
 
     @property
@@ -59,7 +150,7 @@ class Game(Module):
         return tuple(range(self.num_players))
 
     def policy_shape(self, player: int) -> Shape:
-        return self.table_shape(player)[not self.has_states :]
+        return self.table_shape(player)[not self.has_rows :]
 
     def table_shape(self, player: int) -> Shape:
         """Of a policy with a state axis."""
@@ -69,8 +160,14 @@ class Game(Module):
     def hides_state(self) -> bool:
         return False
 
-    def observation_names(self, player: int) -> Names:
-        return self.state_names
+    def observation_names(self, player: int) -> Sequence[Any]:
+        """Of a policy's rows."""
+        return self.state_names if self.players is None else range(self.players)
+
+    def require_table(self, what: str, advice: str = "") -> None:
+        if not self.has_table:
+            name = type(self).__name__
+            raise TypeError(f"{what} needs a table of all joint actions, which a {name} lacks. {advice}".strip())
 
     def require_states(self, what: str) -> None:
         if self.hides_state:
@@ -79,24 +176,27 @@ class Game(Module):
     def state_index(self, state: int | str) -> int:
         return index_of("state", state, self.state_names)
 
-    @abc.abstractmethod
-    def requirements(self) -> Iterator[Requirement]: ...
+    @property
+    def reward_arrays(self) -> tuple[Array, ...]:
+        """For each player, an array to which a constant can be added without changing any choice; or none at all."""
+        return ()
 
-    @abc.abstractmethod
-    def outcome_rewards(self, player: int) -> Float[Array, "states *actions #outcomes"]: ...
-
-    @abc.abstractmethod
     def with_rewards(self, rewards: Sequence[Array]) -> Self:
         """The same game with other arrays in place of `reward_arrays`."""
-
-    @property
-    @abc.abstractmethod
-    def reward_arrays(self) -> tuple[Array, ...]:
-        """Each player's payoffs or rewards, as they were given."""
+        return self
 
     def rewards_within(self, player: int, low: float, high: float, need: str) -> Requirement:
-        name = f"{'rewards' if self.has_states else 'payoffs'}[{player}]"
-        return within(name, self.reward_arrays[player], low, high, need)
+        if self.has_table:
+            name = f"{'rewards' if self.has_states else 'payoffs'}[{player}]"
+            return within(name, self.reward_arrays[player], low, high, need)
+        lowest, highest = _bounds(self, player)
+        # A sum or a mean of payoffs may be rounded to just beyond a bound.
+        worst = jnp.where(lowest < low - 1e-6, lowest, highest)
+        return within("A player's payoff in one step", worst, low - 1e-6, high + 1e-6, need)
+
+    def outcome_rewards(self, player: int) -> Float[Array, "states *actions #outcomes"]:
+        self.require_table("This call")
+        raise NotImplementedError
 
     def outcomes(self) -> tuple[Float[Array, "#states *actions outcomes"], Int[Array, "#states *actions outcomes"]]:
         """The chance and the next state of each outcome of a joint action."""
@@ -104,7 +204,9 @@ class Game(Module):
         return jnp.ones(shape), jnp.zeros(shape, jnp.int32)
 
     def stage_rewards(self, player: int) -> Float[Array, "states *actions"]:
-        rewards = self.outcome_rewards(player)
+        return self.mean_over_outcomes(self.outcome_rewards(player))
+
+    def mean_over_outcomes(self, rewards: Float[Array, "states *actions #outcomes"]) -> Float[Array, "states *actions"]:
         return rewards[..., 0] if rewards.shape[-1] == 1 else (rewards * self.outcomes()[0]).sum(-1)
 
     def initial_states(self) -> Float[Array, " states"]:
@@ -141,11 +243,23 @@ class Game(Module):
 
     def __repr__(self) -> str:
         parts = [
-            f"{player}: {_listing(names)}" for player, names in zip(self.player_names, self.action_names, strict=True)
+            f"{player}: {listing(names)}" for player, names in zip(self.player_names, self.action_names, strict=True)
         ]
-        parts += [f"states: {_listing(self.state_names)}"] * self.has_states
+        parts += [f"states: {listing(self.state_names)}"] * self.has_states
+        parts += [f"{self.players} players"] * (self.players is not None)
         parts += [f"batch: {self.batch_shape}"] * bool(self.batch_shape)
         return f"{type(self).__name__}({'; '.join(parts)})"
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _bounds(game: Game, player: int) -> tuple[Array, Array]:
+    return over_batch(lambda game: game.reward_bounds(player), game)
+
+
+def _as_actions(actions: Any) -> Names:
+    if np.ndim(actions) == 0:
+        return as_names("actions", None, as_count("actions", actions, most=MAX_ENTRIES // 100))
+    return as_names("actions", actions, as_count("The number of actions", len(actions)))
 
 
 def with_exact_discounts(tree: Any) -> Any:
@@ -158,46 +272,6 @@ def with_exact_discounts(tree: Any) -> Any:
         return leaf + jax.lax.stop_gradient(jnp.where(decimal.astype(np.float32) == leaf, decimal - leaf, 0))
 
     return jax.tree.map_with_path(one, tree)
-
-
-def _listing(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 6 else f"{', '.join(names[:3])}, … ({len(names)} in all)"
-
-
-def index_of(kind: str, which: int | str, names: Names) -> int:
-    if isinstance(which, str) and which in names:
-        return names.index(which)
-    if not isinstance(which, str) and 0 <= operator.index(which) < len(names):
-        return operator.index(which)
-    raise ValueError(f"There is no {kind} {which!r}; give an index below {len(names)} or one of: {_listing(names)}.")
-
-
-def as_names(argument: str, given: Sequence[Any] | None, count: int, prefix: str = "") -> Names:
-    if given is None:
-        return tuple(f"{prefix}{index}" for index in range(count))
-    names = (given,) if isinstance(given, str) else tuple(map(str, given))
-    if len(names) != count:
-        raise ValueError(f"{argument} has {len(names)} names, but the game needs {count}.")
-    name, repeats = Counter(names).most_common(1)[0]
-    if repeats > 1:
-        raise ValueError(f"{argument} has {name!r:.40} {repeats} times, but the names need to differ.")
-    return names
-
-
-def distinct_names(labels: Sequence[str]) -> list[str]:
-    """Other programs allow empty and repeated labels; those get their position."""
-    if len(set(labels)) == len(labels) and all(labels):
-        return list(map(str, labels))
-    return [f"{label} {position}".strip() for position, label in enumerate(labels, 1)]
-
-
-def as_action_names(given: Sequence[Any] | None, counts: Shape) -> tuple[Names, ...]:
-    """`given` is one list of names for all players, or a list per player."""
-    shared = given is None or all(np.ndim(name) == 0 for name in given)
-    lists = [given] * len(counts) if given is None or shared else list(given)
-    if len(lists) != len(counts):
-        raise ValueError(f"action_names has {len(lists)} lists, but the game has {len(counts)} players.")
-    return tuple(as_names(f"action_names[{k}]", names, counts[k]) for k, names in enumerate(lists))
 
 
 def per_player_arrays(argument: str, given: Any, axes: str, extra_axes: int = 0) -> tuple[tuple[Array, ...], Shape]:

@@ -1,6 +1,7 @@
 """Ready-made games. Their numbers may be traced, so they can be swept and differentiated."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxmal.core.checks import as_count, as_real, enforce, positive, within
 from jaxmal.games.base import check_players, check_size
+from jaxmal.games.groups import GroupGame
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.normal_form import NormalFormGame
 
@@ -98,6 +100,67 @@ def public_goods(players: int = 3, multiplier: Any = 2.0, cost: Any = 1.0) -> No
     multiplier, cost = (_spread(number, players) for number in _numbers(multiplier=multiplier, cost=cost))
     gives = 1 - np.indices((2,) * players)
     return NormalFormGame([cost * (multiplier * gives.mean(0) - own) for own in gives], action_names=("C", "D"))
+
+
+def _by_cooperators(payoffs: Callable[[Array], Any], size: int, names: tuple[str, str] = ("C", "D")) -> GroupGame:
+    return GroupGame(lambda others: _table(payoffs(others[0])), names, size)
+
+
+def threshold_public_good(size: int = 6, threshold: Any = 3, benefit: Any = 1.0, cost: Any = 0.1) -> GroupGame:
+    """Each cooperator pays `cost`, and all get `benefit` if at least `threshold` of them cooperate.
+
+    Args:
+        size: of a group.
+
+    Returns:
+        A game with the actions C and D.
+
+    Example:
+        >>> print(jm.action_values(jm.games.threshold_public_good(3, 2), ([0.5, 0.5],))[0].round(2))
+        [0.65 0.25]
+    """
+    threshold, benefit, cost = _numbers(threshold=threshold, benefit=benefit, cost=cost)
+    return _by_cooperators(lambda k: [benefit * (k + 1 >= threshold) - cost, benefit * (k >= threshold)], size)
+
+
+def n_player_stag_hunt(size: int = 6, threshold: Any = 3, multiplier: Any = 5.0, cost: Any = 1.0) -> GroupGame:
+    """Each cooperator pays `cost` into a pot, which is multiplied and shared only if at least `threshold` do.
+
+    After Pacheco, Santos, Souza and Skyrms (2009).
+
+    Args:
+        size: of a group.
+
+    Returns:
+        A game with the actions C and D.
+
+    Example:
+        >>> print(jm.action_values(jm.games.n_player_stag_hunt(4, 2, 6.0), ([1, 0],))[0])
+        [5.  4.5]
+    """
+    threshold, multiplier, cost = _numbers(threshold=threshold, multiplier=multiplier, cost=cost)
+
+    def share(cooperators: Array) -> Array:
+        return cooperators * multiplier * cost / size * (cooperators >= threshold)
+
+    return _by_cooperators(lambda k: [share(k + 1) - cost, share(k)], size)
+
+
+def volunteers_dilemma(size: int = 6, benefit: Any = 1.0, cost: Any = 0.1) -> GroupGame:
+    """Each volunteer pays `cost`, and all get `benefit` if there is one (Diekmann, 1985).
+
+    Args:
+        size: of a group.
+
+    Returns:
+        A game with the actions "volunteer" and "ignore".
+
+    Example:
+        >>> print(jm.action_values(jm.games.volunteers_dilemma(3), ([0.5, 0.5],))[0].round(2))
+        [0.9  0.75]
+    """
+    benefit, cost = _numbers(benefit=benefit, cost=cost)
+    return _by_cooperators(lambda k: [benefit - cost, benefit * (k > 0)], size, ("volunteer", "ignore"))
 
 
 def ecological_public_good(

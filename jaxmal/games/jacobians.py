@@ -20,7 +20,7 @@ from jaxmal.games.play import Play
 
 def has_many_states(game: Game) -> bool:
     """With fewer, solving the chain again takes less time than a product with the Jacobian."""
-    return game.num_states >= math.prod(game.num_actions) * sum(game.num_actions)
+    return game.has_states and game.num_states >= math.prod(game.num_actions) * sum(game.num_actions)
 
 
 class JacobianPlay(Play):

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmal.core.arrays import normalise
-from jaxmal.core.axes import Shape, batch_shape, own_axes, replace
+from jaxmal.core.axes import Shape, own_axes, replace
 from jaxmal.core.checks import (
     Requirement,
     as_numbers,
@@ -22,7 +22,8 @@ from jaxmal.core.checks import (
     on_host,
     within,
 )
-from jaxmal.games.base import Game, Names, as_action_names, as_names, per_player_arrays
+from jaxmal.games.base import Game, per_player_arrays
+from jaxmal.games.names import Names, as_action_names, as_names
 from jaxmal.games.states import as_initial, as_observations, numbered_observations
 
 
@@ -57,6 +58,7 @@ class MarkovGame(Game):
     next_state_rewards: bool = eqx.field(static=True)
 
     has_states: ClassVar[bool] = True
+    has_table: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -105,10 +107,6 @@ class MarkovGame(Game):
                 _ending_in(f"legal[{k}]", _mask(f"legal[{k}]", mask), self.policy_shape(k), "state, action")
                 for k, mask in enumerate(_per_player("legal", legal, players))
             )
-
-    def __check_init__(self) -> None:
-        batch_shape(self)
-        enforce(self.requirements())
 
     def requirements(self) -> Iterator[Requirement]:
         yield from (finite(f"rewards[{k}]", array) for k, array in enumerate(self.rewards))

@@ -1,15 +1,19 @@
 """Games of one state."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmal.core.axes import batch_shape, own_axes, replace
-from jaxmal.core.checks import Requirement, as_real, enforce, finite
-from jaxmal.games.base import Game, as_action_names, as_names, per_player_arrays
+from jaxmal.core.axes import own_axes, replace
+from jaxmal.core.checks import Requirement, as_real, finite
+from jaxmal.core.closures import Closure
+from jaxmal.games.base import Game, Policy, per_player_arrays
+from jaxmal.games.names import as_action_names, as_names
 
 
 class _OneState(Game):
@@ -17,9 +21,7 @@ class _OneState(Game):
         metadata=own_axes(lambda self, _: len(self.seats))
     )
 
-    def __check_init__(self) -> None:
-        batch_shape(self)
-        enforce(self.requirements())
+    has_table: ClassVar[bool] = True
 
     def requirements(self) -> Iterator[Requirement]:
         return (finite(f"payoffs[{k}]", array) for k, array in enumerate(self.payoffs))
@@ -73,9 +75,44 @@ class PopulationGame(_OneState):
         self.action_names = as_action_names(action_names, self.payoffs[0].shape[-1:])
         self.state_names = ("0",)
 
+    @staticmethod
+    def from_fitness(function: Callable[[Array], Any], actions: Any) -> "FitnessGame":
+        """A population whose payoffs are any function of its shares, as in congestion.
+
+        Args:
+            function: from the shares `(actions,)` to each action's payoff, written with `jax.numpy`. Numbers that it
+                closes over can be swept and differentiated.
+            actions: a count or a list of names.
+
+        Returns:
+            A game without a table, whose policy is that of a `PopulationGame`.
+
+        Example:
+            >>> game = jm.PopulationGame.from_fitness(lambda x: -(x**2) * jnp.array([1, 4]), ["highway", "lane"])
+            >>> print(jm.solve(jm.dynamics.Replicator(), game, ([0.5, 0.5],), [0, 50]).final.policy[0].round(3))
+            [0.667 0.333]
+        """
+        return FitnessGame(function, actions)
+
     @property
     def seats(self) -> tuple[int, ...]:
         return (0, 0)
+
+
+class FitnessGame(Game):
+    """What `PopulationGame.from_fitness` returns."""
+
+    fitness: Closure
+
+    def __init__(self, function: Callable[[Array], Any], actions: Any) -> None:
+        super().__init__(list(actions) if np.ndim(actions) else actions)
+        shares = jax.ShapeDtypeStruct(self.num_actions, np.float64)
+        self.fitness = Closure.of(lambda x: jnp.asarray(function(x), x.dtype), shares)
+        if (shape := self.fitness.traced.results.shape) != shares.shape:
+            raise ValueError(f"function returns the shape {shape}, but needs a payoff per action, {shares.shape}.")
+
+    def expected_payoffs(self, policy: Policy) -> Policy:
+        return (self.fitness(policy[0]).astype(policy[0].dtype),)
 
 
 def _square(payoffs: Any) -> Float[Array, "... actions actions"]:

@@ -1,17 +1,17 @@
 """Everything that follows from one policy in one game."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmal.core.arrays import einsum, expectation, quotient
+from jaxmal.core.arrays import einsum, expectation, mean_over_actions, quotient
 from jaxmal.games.arrival import until_arrival
-from jaxmal.games.base import Game, check_size
+from jaxmal.games.base import Game, Policy, check_size
 from jaxmal.games.chains import discounted, passages, restart_rate
+from jaxmal.games.policies import as_users_see, with_state_axis
 from jaxmal.games.processes import Chain, gains_and_biases
 
 
@@ -31,15 +31,23 @@ class Play:
 
     def average(self, table: Float[Array, "states *actions"], keep: int | None = None) -> Float[Array, "states ..."]:
         """The mean of `table[s, a1..aN, ...]` over everyone's actions but those of the player `keep`."""
-        for seat, player in reversed(list(enumerate(self.game.seats))):
-            if seat != keep:
-                # XLA aborts on products with many axes.
-                states, *others = table.shape
-                count = others.pop(seat)
-                folded = states, math.prod(others[:seat]), count, math.prod(others[seat:])
-                table = einsum("sbal,sa->sbl", table.reshape(folded), self.acting[player])
-                table = table.reshape(len(table), *others)
-        return table
+        return mean_over_actions(table, [self.acting[player] for player in self.game.seats], keep)
+
+    @cached_property
+    def _as_given(self) -> Policy:
+        return as_users_see(self.game, self.policy)
+
+    @cached_property
+    def _answered(self) -> Policy:
+        return with_state_axis(self.game, self.game.expected_payoffs(self._as_given))
+
+    def expected_rewards(self, player: int) -> Float[Array, "states actions"]:
+        """Of each action, in one step."""
+        return self.average(self.game.stage_rewards(player), player) if self.game.has_table else self._answered[player]
+
+    def payoff_distribution(self, player: int) -> tuple[Float[Array, "1 outcomes"], Float[Array, "1 outcomes actions"]]:
+        chance, payoffs = self.game.payoff_distribution(self._as_given)[player]
+        return chance[None], payoffs[None]
 
     def by_action(self, table: Float[Array, "states *actions"]) -> Float[Array, "states actions ..."]:
         """Each player's `average` in turn, along one axis."""
@@ -102,6 +110,8 @@ class Play:
 
     @cached_property
     def rewards(self) -> Float[Array, "states players"]:
+        if not self.game.has_table:
+            return by_player(map(expectation, self.policy, self._answered))
         return jnp.stack([self.average(self.game.stage_rewards(k)) for k in range(self.game.num_players)], -1)
 
     @cached_property
@@ -141,6 +151,7 @@ class Play:
     def state_games(self) -> tuple[Float[Array, "states *actions"], ...]:
         """Each player's average reward when a joint action is played in one state and the policy elsewhere."""
         self.game.require_states("State games")
+        self.game.require_table("A state game")
         stages = tuple(self.game.stage_rewards(k) for k in range(self.game.num_players))
         if self.game.num_states == 1:
             return stages
@@ -177,7 +188,7 @@ class Play:
     def observed_q_values(self, player: int, discount: Array | float | None) -> Float[Array, "observations actions"]:
         """On the process of a player's observations, whose rewards and moves are averaged with its beliefs."""
         beliefs, x = self.beliefs(player), self.policy[player]
-        stage = einsum("os,sa->oa", beliefs, self.average(self.game.stage_rewards(player), player))
+        stage = einsum("os,sa->oa", beliefs, self.expected_rewards(player))
         moves = self.average(self.next_mean(self.game.observation_chances(player)[None]), player)
         moves = einsum("os,sap->oap", beliefs, moves)
         chain, rewards = Chain(einsum("oa,oap->op", x, moves)), expectation(x, stage)
@@ -187,6 +198,11 @@ class Play:
         return stage + discount * einsum(
             "oap,p->oa", moves, chain.discounted(rewards, jnp.asarray(discount, x.dtype))[:, 0]
         )
+
+
+def by_player(columns: Iterable[Float[Array, "rows 1"]]) -> Float[Array, "1 players"]:
+    """In a game of one state, whether the players have an array each or share one."""
+    return jnp.concatenate(list(columns)).T
 
 
 def _excursion_means(stages: tuple[Array, ...], away: Array, elsewhere: Array) -> tuple[Array, ...]:

@@ -14,15 +14,19 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import Ranked, batch_shape, over_batch
 from jaxmal.core.checks import Requirement, as_count, as_numbers, distribution, enforce, on_host
-from jaxmal.games.base import Game, Policy, check_size, index_of
+from jaxmal.games.base import Game, Policy, check_size
+from jaxmal.games.names import index_of
+from jaxmal.games.user_games import code_of_game
 
 
 def check_game(game: Any, *, single: str = "") -> Game:
     """`single` names a caller that cannot take a batch of games."""
     if not isinstance(game, Game):
         raise TypeError(
-            f"game is a {type(game).__name__}, but needs to be a NormalFormGame, PopulationGame or MarkovGame."
+            f"game is a {type(game).__name__}, but needs to be a NormalFormGame, a MarkovGame or another kind of Game."
         )
+    if not type(game).__module__.startswith("jaxmal."):
+        vars(game)["code"] = code_of_game(game)
     if single and game.batch_shape:
         raise ValueError(f"{single} takes one game, but got a batch of shape {game.batch_shape}; loop over the batch.")
     return game
@@ -44,7 +48,8 @@ def one_per_player(game: Game, name: str, entries: Any) -> Sequence[Any]:
 def player_array(game: Game, name: str, player: int, value: Any) -> Float[Array, "... actions"]:
     array, shape = as_numbers(f"{name}[{player}]", value), game.policy_shape(player)
     if array.shape[-len(shape) :] != shape:
-        axes = ("observations" if game.hides_state else "states") + ", actions" if game.has_states else "actions"
+        rows = "players" if game.players else "observations" if game.hides_state else "states"
+        axes = f"{rows}, actions" if game.has_rows else "actions"
         raise ValueError(f"{name}[{player}] has shape {array.shape}, but needs to end in ({axes}) = {shape}.")
     return array
 
@@ -60,7 +65,7 @@ def as_policy(game: Game, policy: Any, name: str = "policy") -> Ranked:
     """A user's policy, converted and checked."""
     entries = one_per_player(check_game(game), name, policy)
     arrays = tuple(player_array(game, name, k, entry) for k, entry in enumerate(entries))
-    ranked = Ranked(arrays, 1 + game.has_states)
+    ranked = Ranked(arrays, 1 + game.has_rows)
     batch_shape((game, ranked))
     for k, array in enumerate(arrays):
         enforce(policy_requirements(game, name, k, array))
@@ -68,12 +73,12 @@ def as_policy(game: Game, policy: Any, name: str = "policy") -> Ranked:
 
 
 def with_state_axis(game: Game, arrays: Any) -> Any:
-    return arrays if game.has_states else jax.tree.map(lambda array: array[..., None, :], arrays)
+    return arrays if game.has_rows else jax.tree.map(lambda array: array[..., None, :], arrays)
 
 
 def as_users_see(game: Game, arrays: Any) -> Any:
     """Undo `with_state_axis`."""
-    return arrays if game.has_states else jax.tree.map(lambda array: array[..., 0, :], arrays)
+    return arrays if game.has_rows else jax.tree.map(lambda array: array[..., 0, :], arrays)
 
 
 def uniform_policy(game: Game) -> Policy:
@@ -141,7 +146,7 @@ def policy_from_cube(game: Game, point: Float[Array, " dimensions"]) -> Policy:
         pieces = jnp.split(point, np.cumsum(np.multiply(rows, widths))[:-1])
         parts = [piece.reshape(shape) for piece, *shape in zip(pieces, rows, widths, strict=True)]
     else:
-        parts = jnp.split(point.reshape(game.num_states, sum(widths)), np.cumsum(widths)[:-1], -1)
+        parts = jnp.split(point.reshape(rows[0], sum(widths)), np.cumsum(widths)[:-1], -1)
 
     def break_stick(player: int, uniforms: Array) -> Array:
         legal = game.legal_actions(player)

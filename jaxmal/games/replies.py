@@ -3,6 +3,7 @@
 import functools
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxmal.games.base import Game
@@ -21,10 +22,20 @@ def by_seat(game: Game, tables: Tables) -> Tables:
     return tables if len(tables) == len(game.seats) else (tables[0], jnp.swapaxes(tables[0], -1, -2))
 
 
+def is_symmetric(game: Game) -> bool:
+    """Whether, in one state, all face the same payoffs whenever the others play alike."""
+    if not game.has_table:
+        return game.is_population
+    tables = [np.moveaxis(np.asarray(game.stage_rewards(k))[0], k, 0) for k in range(game.num_players)]
+    return all(np.array_equal(table, tables[0]) for table in tables)
+
+
 def reward_scales(game: Game) -> tuple[Float[Array, ""], ...]:
     """Each seat's largest reward in absolute value, or 1 if all are 0."""
-    legal = legal_profiles(game)
-    sizes = [jnp.where(legal, abs(game.stage_rewards(player)), 0).max() for player in game.seats]
+    if game.has_table:
+        sizes = [jnp.where(legal_profiles(game), abs(game.stage_rewards(player)), 0).max() for player in game.seats]
+    else:
+        sizes = [abs(jnp.stack(game.reward_bounds(player))).max() for player in game.seats]
     return tuple(jnp.where(size > 0, size, 1) for size in sizes)
 
 

@@ -65,6 +65,13 @@ class Sampler:
         return tuple(paid(*cell, following) for paid in self.paid)
 
 
+def payoffs_against(game: Game, player: int, state: Index, actions: tuple[Index, ...]) -> Float[Array, " actions"]:
+    """What each of a player's actions pays against the others' actions."""
+    return entry(
+        jnp.moveaxis(game.stage_rewards(player), 1 + player, -1), (state, *actions[:player], *actions[player + 1 :])
+    )
+
+
 def _draw(thresholds: Array, cell: Cell, uniform: Float[Array, ""]) -> Index:
     count, found = thresholds.shape[-1], jnp.int32(0)
     if count < _MOST_COMPARED:

@@ -22,7 +22,8 @@ from jaxmal.core.checks import (
     within,
 )
 from jaxmal.core.placement import placed
-from jaxmal.games.base import Game, Names
+from jaxmal.games.base import Game
+from jaxmal.games.names import Names
 
 
 def _whole_numbers(given: Any) -> Any:

@@ -44,10 +44,12 @@ def _action_values(play: Play) -> Policy:
     game, players = play.game, range(play.game.num_players)
     if game.hides_state:
         return tuple(play.observed_q_values(k, game.discount_of(k)) for k in players)
+    if not game.has_states:
+        return as_users_see(game, tuple(map(play.expected_rewards, players)))
     gains, values = _gains_and_values(play)
 
     def one(player: int) -> Array:
-        stage, discount = play.average(game.stage_rewards(player), player), game.discount_of(player)
+        stage, discount = play.expected_rewards(player), game.discount_of(player)
         future = play.ahead(values[:, player], player)
         return stage + (future - jnp.asarray(gains)[:, player, None] if discount is None else discount * future)
 
@@ -105,7 +107,7 @@ def greedy_policy(game: Game, q: Any) -> Policy:
         raise ValueError("q has None for a player, who keeps no Q-values. Give that player's policy in their place.")
     tables = [vars(each)["values"] if isinstance(each, eqx.Module) else each for each in entries]
     tables = [player_array(game, "q", player, table) for player, table in enumerate(tables)]
-    return run_batch(_Greedy(), (game, Ranked(tables, 1 + game.has_states)))[0]
+    return run_batch(_Greedy(), (game, Ranked(tables, 1 + game.has_rows)))[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxmal.core.arrays import normalise
 from jaxmal.core.checks import Requirement, within
 from jaxmal.games.base import Game
+from jaxmal.games.cases import Feedback
 from jaxmal.games.excursions import mean_reward_rates
 from jaxmal.games.play import Play
 from jaxmal.learners.base import DelayedLearner, Learner, Transition, Visit, uniform_on_others
@@ -59,7 +60,7 @@ class Automata(Learner):
     def update(self, memory: Memory, transition: Transition) -> Memory:
         return self.reinforce(memory, transition.chosen, transition.reward, transition.legal)
 
-    def mean_feedback(self, play: Play, player: int) -> Float[Array, "states *actions #outcomes"]:
+    def mean_feedback(self, play: Play, player: int) -> Feedback:
         if play.game.num_states == 1 and not play.game.hides_state:
             return super().mean_feedback(play, player)
         return mean_reward_rates(play, player)[..., None]

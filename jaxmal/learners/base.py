@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxmal.core.arrays import weighted_sum
 from jaxmal.core.axes import overlay
 from jaxmal.games.base import Game
+from jaxmal.games.cases import Feedback, joint_action
 from jaxmal.games.play import Play
 from jaxmal.learners.rule import Legal, Memory, Rule, is_change
 
@@ -25,7 +26,7 @@ class Transition(NamedTuple):
     policy: Float[Array, " actions"]  # From which the action was drawn.
     legal: Legal
     payoffs: Float[Array, " actions"]  # What each own action would have paid against the others' actions.
-    actions: tuple[Int[Array, ""], ...]  # The joint action.
+    actions: tuple[Int[Array, ""], ...]  # The joint action, in a game that has a table of them.
     next_state: Int[Array, ""]
     next_memory: Memory  # The player's memory for the next state.
     next_legal: Legal
@@ -39,7 +40,7 @@ class Transition(NamedTuple):
     ) -> "Transition":
         """One that stays in the first state, to see what a rule does with it."""
         index, legal = jnp.int32(0), game.legal_actions(player)[0]
-        actions = tuple(action if seat == player else index for seat in range(len(game.seats)))
+        actions = joint_action(game, [action if seat == player else index for seat in range(len(game.seats))])
         return cls(index, action, policy[0], policy, legal, policy, actions, index, memory, legal, step)
 
     @property
@@ -109,9 +110,9 @@ class Learner(Rule):
         """The learner that `simulate` runs, if sampled play needs more memory than the mean field."""
         return self
 
-    def mean_feedback(self, play: Play, player: int) -> Float[Array, "states *actions #outcomes"]:
-        """The mean of what `update` receives as its reward. Override it if that is not the step's own reward."""
-        return play.game.outcome_rewards(player)
+    def mean_feedback(self, play: Play, player: int) -> Feedback:
+        """The mean of what `update` receives as its reward, if that is not the step's own reward."""
+        return None
 
     def mean_update(self, memory: Memory, transitions: Transition, chance: Float[Array, "actions outcomes"]) -> Memory:
         """The mean change in one state. `chance` is that of each of the `transitions`, given its own action."""

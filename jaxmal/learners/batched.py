@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxmal.core.axes import replace
 from jaxmal.core.checks import Requirement, whole_number
 from jaxmal.games.base import Game
+from jaxmal.games.cases import Feedback
 from jaxmal.games.play import Play
 from jaxmal.learners.base import DelayedLearner, Learner, Transition
 from jaxmal.learners.rule import Assign, Legal, Memory, Parameter, is_change
@@ -106,7 +107,7 @@ class Batched(_Wrapper):
 
         return jax.tree.map(share, self.learner.update(memory, transition), memory, is_leaf=is_change)
 
-    def mean_feedback(self, play: Play, player: int) -> Float[Array, "states *actions #outcomes"]:
+    def mean_feedback(self, play: Play, player: int) -> Feedback:
         return self.learner.mean_feedback(play, player)
 
     def sampled(self, game: Game) -> Learner:

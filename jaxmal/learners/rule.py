@@ -1,7 +1,8 @@
 """What learners and dynamics have in common: parameters, schedules, and a memory for each state."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxmal.core.arrays import normalise
-from jaxmal.core.axes import Module, batch_shape, replace
+from jaxmal.core.axes import Module, batch_shape, flatten, overlay, own_axes, replace
 from jaxmal.core.checks import Requirement, as_real, discount_factor, enforce, real_dtype
 from jaxmal.core.closures import Closure
 from jaxmal.games.base import Game
@@ -28,12 +29,55 @@ class Assign(NamedTuple):
     value: Array
 
 
+class PerPlayer(Module):
+    """A value of a rule's parameter for each player.
+
+    Args:
+        values: `(..., players)`. Leading axes make a batch.
+
+    Example:
+        >>> pair, learner = jm.NetworkGame([[0, 1]], [[1, 1], [0, 0]]), jm.learners.Hedge(jm.PerPlayer([0, 9]))
+        >>> played = jm.simulate(learner, pair, jm.uniform_policy(pair), 1, key=jax.random.key(0))
+        >>> print(played.final.policy[0].round(2))
+        [[0.5 0.5]
+         [1.  0. ]]
+    """
+
+    values: Float[Array, "... players"] = eqx.field(metadata=own_axes(1))
+
+    def __init__(self, values: Any) -> None:
+        self.values = as_real("PerPlayer", values)
+        if not self.values.ndim:
+            raise ValueError(f"PerPlayer needs a value for each player, but got the one number {values}.")
+
+
+def _is_per_player(node: Any) -> bool:
+    return isinstance(node, PerPlayer)
+
+
+def over_rows(function: Callable[..., Any], rule: Any, *tables: Any) -> Any:
+    """`function(rule, *row)` for each row of the tables. If those are players, each has its `PerPlayer` values."""
+    if not rule.per_player:
+        return jax.vmap(functools.partial(function, rule))(*tables)
+    nodes, structure = flatten(rule, _is_per_player)
+    values = [node.values if _is_per_player(node) else None for node in nodes]
+    return jax.vmap(lambda own, *row: function(structure.unflatten(overlay(own, nodes)), *row))(values, *tables)
+
+
+def value_of(schedule: Any, step: Any) -> Array | PerPlayer:
+    own = isinstance(schedule, Parametrised) and schedule.per_player
+    value = jnp.asarray((schedule.of_all_players() if own else schedule)(jnp.asarray(step, real_dtype())), real_dtype())
+    return PerPlayer(jnp.moveaxis(value, 0, -1)) if own else value
+
+
 class Parametrised(Module):
     """A module whose fields are numbers, schedules (functions of the step) or other such modules."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
+            if _is_per_player(value) and field.metadata.get("rank"):
+                raise TypeError(f"{field.name} is an array, but PerPlayer holds only one number for each player.")
             if field.metadata.get("static") or value is None or isinstance(value, eqx.Module):
                 continue
             if isinstance(value, tuple) and not field.metadata.get("rank"):
@@ -45,7 +89,7 @@ class Parametrised(Module):
 
     def __check_init__(self) -> None:
         batch_shape(self)
-        enforce(self.at(0).requirements())
+        enforce(self.at(0).of_all_players().requirements())
 
     def requirements(self) -> Iterable[Requirement]:
         """Conditions on this module's own parameters."""
@@ -64,10 +108,29 @@ class Parametrised(Module):
         def is_schedule(node: Any) -> bool:
             return node is not self and callable(node)
 
-        def value(node: Any) -> Any:
-            return jnp.asarray(node(jnp.asarray(step, real_dtype())), real_dtype()) if is_schedule(node) else node
+        return jax.tree.map(lambda node: value_of(node, step) if is_schedule(node) else node, self, is_leaf=is_schedule)
 
-        return jax.tree.map(value, self, is_leaf=is_schedule)
+    @property
+    def per_player(self) -> list[PerPlayer]:
+        return [value for part in self.parts() for value in vars(part).values() if _is_per_player(value)]
+
+    def of_player(self, player: int) -> Self:
+        """With that player's number in place of each `PerPlayer`."""
+        return self._with_values(lambda values: values[..., player])
+
+    def of_all_players(self) -> Self:
+        """With arrays in place of each `PerPlayer`, as if the players were a first batch axis."""
+
+        def first(values: Array) -> Array:
+            padding = tuple(range(1, 2 + len(batch_shape(self)) - values.ndim))
+            return jnp.expand_dims(jnp.moveaxis(values, -1, 0), padding) if padding or values.ndim > 1 else values
+
+        return self._with_values(first)
+
+    def _with_values(self, change: Callable[[Array], Array]) -> Self:
+        if not self.per_player:
+            return self
+        return jax.tree.map(lambda x: change(x.values) if _is_per_player(x) else x, self, is_leaf=_is_per_player)
 
 
 def _as_states(states: Any) -> tuple[int | str, ...]:
@@ -77,7 +140,7 @@ def _as_states(states: Any) -> tuple[int | str, ...]:
 class Rule(Parametrised):
     """One player's rule. It is written for one state; in a Markov game each state has its own memory.
 
-    `frozen` lists the states, by index or name, in which the rule does not learn.
+    `frozen` lists the states, by index or name, in which the rule does not learn; in a network, the players who do not.
     """
 
     frozen: tuple[int | str, ...] = eqx.field(default=(), static=True, kw_only=True, converter=_as_states)

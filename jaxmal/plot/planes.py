@@ -8,7 +8,8 @@ import mpltern
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxmal.games.base import Game, index_of
+from jaxmal.games.base import Game
+from jaxmal.games.names import index_of
 from jaxmal.games.policies import as_policy, uniform_policy, with_state_axis
 from jaxmal.plot.style import axes, text
 from jaxmal.run.trajectory import Labels

@@ -27,7 +27,7 @@ def with_extra_axes(name: str, leading: tuple[str, ...], array: Any) -> tuple[tu
 def trajectory_dataset(trajectory: Trajectory) -> xarray.Dataset:
     labels, rank = trajectory.labels, trajectory.ok.ndim
     runs = ("run",) if rank == 1 else tuple(f"run_{axis}" for axis in range(rank))
-    state = ("state",) if labels.states else ()
+    state = ("state",) if labels.states else ("player",) if labels.many else ()
     times = np.asarray(trajectory.ts).reshape(-1, trajectory.ts.shape[-1])
     shared = (times == times[0]).all()
     coordinates: dict[str, Any] = (
@@ -53,9 +53,9 @@ def trajectory_dataset(trajectory: Trajectory) -> xarray.Dataset:
     for name, array in named_leaves(trajectory.saved, "saved").items():
         variables[name] = with_extra_axes(name, (*runs, "time"), array)
     if trajectory.rewards is not None:
-        coordinates |= {"player": list(labels.players), "until": times[0, 1:]}
+        coordinates |= {"player": list(range(labels.many or 0) or labels.players), "until": times[0, 1:]}
         variables["rewards"] = ((*runs, "until", "player"), trajectory.rewards)
-        axes = (*runs, "until", *state)
+        axes = (*runs, "until", *(state if labels.has_table else ["player"]))
         variables["frequencies"] = ((*axes, *joint(trajectory.frequencies, len(axes))), trajectory.frequencies)
     for name in ("stopped", "stopped_at", "states", "actions", "observations"):
         if (array := getattr(trajectory, name)) is not None:

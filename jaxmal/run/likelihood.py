@@ -47,6 +47,7 @@ def log_likelihood(
         observations: where the game leaves them to chance, what each player saw, `(..., steps, players)`.
     """
     team = sampling(Team.of_learners(learner, game))
+    game.require_table("log_likelihood")
     start, observed = as_start(team, start), _as_observed(game, actions, states)
     if any(rule.random_numbers for rule in team.rules):
         raise ValueError(

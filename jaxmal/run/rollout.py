@@ -15,7 +15,8 @@ from jaxmal.core.axes import Ranked, batch_shape, broadcast_batch
 from jaxmal.core.checks import as_count, as_numbers, enforce, index_below, is_traced, satisfied
 from jaxmal.core.derivatives import without_derivative
 from jaxmal.core.tables import row
-from jaxmal.games.base import Game, index_of
+from jaxmal.games.base import Game
+from jaxmal.games.names import index_of
 from jaxmal.games.policies import as_policy, policy_requirements, with_state_axis
 from jaxmal.games.sampling import Sampler
 from jaxmal.games.states import as_initial, initial_chances, initial_requirements
@@ -58,6 +59,7 @@ def rollout(
          [1 1 0 1]]
     """
     policy, steps = as_policy(game, policy), as_count("steps", steps)
+    game.require_table("rollout", "Use simulate with learners.Fixed() and trace=True.")
     initial, forced = None if initial is None else as_initial(game, initial), _as_forced(game, steps, force or {})
     words = jax.random.key_data(as_key(key)) if key is not None else np.zeros(2, np.uint32)
     inputs = game, policy, initial, list(forced.values())

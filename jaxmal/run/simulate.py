@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxmal.backend import Mode
 from jaxmal.core.arrays import compensated_add
-from jaxmal.core.axes import batch_shape, broadcast_batch
+from jaxmal.core.axes import Shape, batch_shape, broadcast_batch
 from jaxmal.core.checks import as_count
 from jaxmal.core.tables import with_row
 from jaxmal.games.base import Game
@@ -23,10 +23,11 @@ from jaxmal.run.failures import Run, then
 from jaxmal.run.play.players import Index, Players
 from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform, uniforms
 from jaxmal.run.play.rounds import Round, sampling
+from jaxmal.run.play.together import Rows, play_together
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import as_start, begin, end, first_step
 from jaxmal.run.stepping import Steps, Stretches, take_steps, watches_greedy
-from jaxmal.run.stopping import Until, as_stop
+from jaxmal.run.stopping import Until, as_stop, greedy_changed
 from jaxmal.run.team import Team
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
@@ -81,22 +82,34 @@ def simulate(
     def problem(index: Any) -> Problem:
         return Problem(team, start, clock, kept, Seed(words, index), stop)
 
-    more = record * game.num_states * math.prod(game.num_actions), (traced or 0) * (1 + 2 * len(game.seats))
+    more = record * math.prod(_counted(game)), (traced or 0) * (1 + 2 * _seats(game))
     check_fits(problem(np.broadcast_to(0, shape)), clock.saves, *more)
     inputs = problem(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
     return trajectory(_Simulate(Stretches.of(inputs), bool(record), traced, dtype=dtype), inputs, clock.ts, throw)
 
 
+def _seats(game: Game) -> int:
+    return game.players or len(game.seats)
+
+
+def _counted(game: Game) -> Shape:
+    """The states and joint actions, or without a table each player's own actions."""
+    if not game.has_table:
+        return _seats(game), max(game.num_actions)
+    return game.num_states, *(game.num_actions[player] for player in game.seats)
+
+
 class _Tally(NamedTuple):
     """Play since the last save."""
 
+    steps: Int[Array, ""]
     rewards: Float[Array, " players"]
     residual: Float[Array, " players"]
     counts: Int[Array, "states *actions"]
 
 
 class _Play(NamedTuple):
-    players: Players
+    players: Any  # `Players`, or in a game without a table `Rows`.
     generator: Generator
     # For observations and for the rules' own numbers, so that asking for those changes no other draw.
     spare: Generator
@@ -119,26 +132,27 @@ class _Simulate(Run):
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
         problem = problem.as_meant()
         team, game, first = problem.team, problem.team.game, first_step(problem.start)
-        (memories, status), sampler = begin(team, problem.start, first), Sampler(game)
-        generator, drawn = uniform(problem.options.generator(jnp.asarray(first)))
-        state = getattr(problem.start, "state", None)
-        state = choose(game.initial_states(), drawn) if state is None else state
-        spare, drawn = uniforms(problem.options.generator(~jnp.asarray(first)), sampler.observing_draws)
-        seen = (game.hides_state and getattr(problem.start, "observations", None)) or sampler.observe(state, drawn)
-        zeros, counts = jnp.zeros(game.num_players), jnp.zeros(game.stage_rewards(0).shape, jnp.int32)
-        seats = len(game.seats)
-        columns = 1 + seats * (1 + game.hides_state)
-        play = _Play(
-            Players.of(team, problem.start, memories, state, seen, first),
-            generator,
-            spare,
-            _Tally(zeros, zeros, counts) if self.record else None,
-            None if self.traced_steps is None else jnp.full((self.traced_steps, columns), -1, jnp.int32),
+        (memories, status), seats, zero = begin(team, problem.start, first), _seats(game), jnp.int32(0)
+        generator, spare = (problem.options.generator(each) for each in (jnp.asarray(first), ~jnp.asarray(first)))
+        if game.has_table:
+            sampler, (generator, drawn) = Sampler(game), uniform(generator)
+            state = getattr(problem.start, "state", None)
+            state = choose(game.initial_states(), drawn) if state is None else state
+            spare, drawn = uniforms(spare, sampler.observing_draws)
+            seen = (game.hides_state and getattr(problem.start, "observations", None)) or sampler.observe(state, drawn)
+            players: Any = Players.of(team, problem.start, memories, state, seen, first)
+            advance = functools.partial(_advance, sampler)
+        else:
+            players, advance = Rows.of(team, problem.start, memories), functools.partial(_advance_together)
+        zeros, columns = jnp.zeros(game.players or game.num_players), 1 + seats * (1 + game.hides_state)
+        tally = _Tally(zero, zeros, zeros, jnp.zeros(_counted(game), jnp.int32)) if self.record else None
+        trace = None if self.traced_steps is None else jnp.full((self.traced_steps, columns), -1, jnp.int32)
+        taken = take_steps(
+            problem, self.stretches, _Play(players, generator, spare, tally, trace), advance, _observe, mode
         )
-        taken = take_steps(problem, self.stretches, play, functools.partial(_advance, sampler), _observe, mode)
         players, trace = taken.state.players, taken.state.trace
         played = {"state": players.state, "observations": players.seen, "earned": players.earned}
-        final = end(team, players.memories.whole(), taken.step, unchanged=taken.unchanged, **played)
+        final = end(team, players.whole(), taken.step, unchanged=taken.unchanged, **played)
         results = {
             name: series[1:] if name in ("rewards", "frequencies") else series for name, series in taken.kept.items()
         }
@@ -155,31 +169,49 @@ def _advance(sampler: Sampler, problem: Problem, play: _Play, step: Index) -> tu
         actions.append(current.draw(player, drawn))
     if sampler.has_chance:
         generator, drawn = uniform(generator)
-    cell, tally, trace = (play.players.state, *actions), play.tally, play.trace
+    cell = play.players.state, *actions
     following, rewards = sampler.step(cell, drawn)
-    if tally is not None:
-        tally = _Tally(
-            *compensated_add(tally.rewards, tally.residual, jnp.stack(rewards)), tally.counts.at[cell].add(1)
-        )
-    if trace is not None and len(trace):
-        trace = with_row(trace, step - first_step(problem.start), jnp.stack([*cell, *(play.players.seen or ())]))
+    play = _noted(problem, play, step, [*cell, *(play.players.seen or ())], rewards, lambda n: n.at[cell].add(1))
     spare, drawn = uniforms(play.spare, sampler.observing_draws)
     seen, randoms = sampler.observe(following, drawn), []
     for rule in problem.team.rules:
         spare, drawn = uniforms(spare, rule.random_numbers)
         randoms.append(drawn)
     players, changed = current.finish(tuple(actions), rewards, following, seen, randoms, watches_greedy(problem))
-    return _Play(players, generator, spare, tally, trace), changed
+    return play._replace(players=players, generator=generator, spare=spare), changed
+
+
+def _advance_together(problem: Problem, play: _Play, step: Index) -> tuple[_Play, Array | None]:
+    old = play.players
+    new, generator, actions, rewards = play_together(problem.team, old, play.generator, step)
+    play = _noted(
+        problem, play, step, [old.state, actions], [rewards], lambda n: n + (actions[:, None] == np.arange(n.shape[1]))
+    )
+    changed = greedy_changed(problem.team.at(step), old.memories, new.memories) if watches_greedy(problem) else None
+    return play._replace(players=new, generator=generator), changed
+
+
+def _noted(
+    problem: Problem, play: _Play, step: Index, columns: Any, rewards: Any, count: Callable[..., Array]
+) -> _Play:
+    """With a step in the tally and in the trace."""
+    tally, trace = play.tally, play.trace
+    if tally is not None:
+        totals = compensated_add(tally.rewards, tally.residual, jnp.hstack(rewards))
+        tally = _Tally(tally.steps + 1, *totals, count(tally.counts))
+    if trace is not None and len(trace):
+        trace = with_row(trace, step - first_step(problem.start), jnp.hstack(columns))
+    return play._replace(tally=tally, trace=trace)
 
 
 def _observe(problem: Problem, play: _Play, step: Index) -> tuple[_Play, Any, Array]:
-    saved, status = problem.observe(play.players.memories.whole(), step, play.players.state)
+    saved, status = problem.observe(play.players.whole(), step, play.players.state)
     if play.tally is None:
         return play, saved, status
-    steps = jnp.maximum(play.tally.counts.sum(), 1).astype(float)
+    steps, game = jnp.maximum(play.tally.steps, 1).astype(float), problem.team.game
     shares = play.tally.counts / steps
     means = {
         "rewards": play.tally.rewards / steps,
-        "frequencies": shares if problem.team.game.has_states else shares[0],
+        "frequencies": shares[0] if game.has_table and not game.has_states else shares,
     }
     return play._replace(tally=jax.tree.map(jnp.zeros_like, play.tally)), saved | means, status

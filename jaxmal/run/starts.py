@@ -32,7 +32,7 @@ def as_start(team: Team, start: Any, name: str = "start") -> Start:
         if rule.keeps_q != isinstance(entry, QValues):
             raise TypeError(_wrong_kind(team, name, player))
         arrays.append(player_array(game, name, player, entry.values if rule.keeps_q else entry))
-    ranked = Ranked(tuple(arrays), 1 + game.has_states)
+    ranked = Ranked(tuple(arrays), 1 + game.has_rows)
     batch_shape((team, ranked))
     enforce(_requirements(team, ranked, name))
     return ranked

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
@@ -12,7 +11,7 @@ from jaxtyping import Array, Bool
 from jaxmal.core.checks import as_count
 from jaxmal.core.closures import Closure
 from jaxmal.learners.exploration import Greedy
-from jaxmal.learners.rule import Legal, Memory, Rule
+from jaxmal.learners.rule import Legal, Memory, Rule, over_rows
 from jaxmal.run.saving import as_save
 from jaxmal.run.team import Memories, Team
 from jaxmal.run.trajectory import Snapshot
@@ -68,6 +67,6 @@ def greedy_action(rule: Rule, memory: Memory, legal: Legal) -> Array:
 
 def greedy_changed(team: Team, old: Memories, new: Memories) -> Bool[Array, ""]:
     def actions(player: int, memory: Memory) -> Array:
-        return jax.vmap(lambda *row: greedy_action(team.rules[player], *row))(memory, team.game.legal_actions(player))
+        return over_rows(greedy_action, team.rules[player], memory, team.game.legal_actions(player))
 
     return jnp.array([(actions(k, old[k]) != actions(k, new[k])).any() for k in range(len(old))]).any()

@@ -15,13 +15,15 @@ from jaxmal.core.axes import is_none, overlay, record, replace
 from jaxmal.core.checks import Requirement, enforce
 from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.dynamics.base import Model
+from jaxmal.dynamics.many_players import in_play
 from jaxmal.dynamics.mean_field import MeanField
-from jaxmal.games.base import Game, Policy, index_of
+from jaxmal.games.base import Game, Policy
 from jaxmal.games.jacobians import JacobianPlay, has_many_states
+from jaxmal.games.names import index_of
 from jaxmal.games.play import Play
 from jaxmal.games.policies import check_game, one_per_player
 from jaxmal.learners.base import Learner
-from jaxmal.learners.rule import Memory, Rule
+from jaxmal.learners.rule import Memory, Rule, over_rows, value_of
 from jaxmal.run.trajectory import QTables
 from jaxmal.run.user_code import Code, code_of, with_present_schedules
 
@@ -70,8 +72,14 @@ class Team:
         return cls(rules, game)._checked(np.dtype(dtype))
 
     def _checked(self, dtype: np.dtype) -> Self:
+        count = self.game.players or self.game.num_players
+        for each in (each for rule in self.rules for each in rule.per_player):
+            if each.values.shape[-1] != count:
+                raise ValueError(f"PerPlayer has {each.values.shape[-1]} values, but the game has {count} players.")
+        if self.game.players is None and any(rule.per_player for rule in self.rules):
+            return self.with_rules(rule.of_player(k) for k, rule in enumerate(self.rules))._checked(dtype)
         for player, rule in enumerate(self.rules):
-            enforce(rule.game_requirements(self.game, player))
+            enforce(rule.of_all_players().game_requirements(self.game, player))
             self.learns(player)
         team = self.with_rules(with_present_schedules(rule, dtype) for rule in self.rules)
         return replace(team, code=code_of(team, dtype))
@@ -92,7 +100,7 @@ class Team:
     @jax.jit
     def prepared(self) -> Self:
         """With centred payoffs where that is harmless, and what the models compute once per game."""
-        arrays = zip(self.rules, self.game.centred().reward_arrays, self.game.reward_arrays, strict=True)
+        arrays = zip(self.rules, self.game.centred().reward_arrays, self.game.reward_arrays, strict=False)
         game = self.game.with_rewards([centred if rule.shift_invariant else given for rule, centred, given in arrays])
         rules: list[Model] = []
         for rule in self.rules:
@@ -119,11 +127,12 @@ class Team:
         parts = list(self.rules[player].parts())
         names = self.game.observation_names(player)
         learns = np.full(len(names), all(getattr(part, "learns", True) for part in parts))
-        learns[[index_of("state", state, names) for part in parts for state in getattr(part, "frozen", ())]] = False
+        kind = "player" if self.game.players else "state"
+        learns[[index_of(kind, state, names) for part in parts for state in getattr(part, "frozen", ())]] = False
         return learns
 
     def requirements(self) -> Iterator[Requirement]:
-        for player, rule in enumerate(self.rules):
+        for player, rule in enumerate(rule.of_all_players() for rule in self.rules):
             yield from rule.game_requirements(self.game, player)
             for part in rule.parts():
                 yield from part.requirements()
@@ -131,10 +140,10 @@ class Team:
     def at(self, time: Any) -> Self:
         return self.with_rules(rule.at(time).bind(self.game, player) for player, rule in enumerate(self.rules))
 
-    def scheduled(self, time: Any) -> list[Array]:
-        return [jnp.asarray(schedule(jnp.asarray(time, float)), float) for schedule in self.schedules]
+    def scheduled(self, time: Any) -> list[Any]:
+        return [value_of(schedule, time) for schedule in self.schedules]
 
-    def given(self, scheduled: Sequence[Array]) -> Self:
+    def given(self, scheduled: Sequence[Any]) -> Self:
         """As `at`, from the schedules' values."""
         values = iter(scheduled)
         return self.with_rules(
@@ -143,19 +152,21 @@ class Team:
 
     def init(self, arrays: Sequence[Array]) -> Memories:
         """From each player's policy or Q-values."""
-        memories = tuple(jax.vmap(rule.init)(array) for rule, array in zip(self.rules, arrays, strict=True))
+        memories = tuple(over_rows(type(rule).init, rule, x) for rule, x in zip(self.rules, arrays, strict=True))
         if all(map(eqx.is_inexact_array, jax.tree.leaves(memories))) or not isinstance(self.rules[0], Model):
             return memories
         # The mean of a counter is no whole number.
         return overlay(jax.tree.map(lambda part: part.astype(float), self.moving(memories)), memories)
 
     def policy(self, memories: Memories) -> Policy:
-        pairs = enumerate(zip(self.rules, memories, strict=True))
-        return tuple(jax.vmap(rule.policy)(memory, self.game.legal_actions(k)) for k, (rule, memory) in pairs)
+        return tuple(self._policy(*pair) for pair in enumerate(memories))
+
+    def _policy(self, player: int, memory: Memory) -> Array:
+        return over_rows(type(self.rules[player]).policy, self.rules[player], memory, self.game.legal_actions(player))
 
     def q(self, memories: Memories) -> QTables | None:
         pairs = zip(self.rules, memories, strict=True)
-        tables = tuple(jax.vmap(rule.q_values)(memory) if rule.keeps_q else None for rule, memory in pairs)
+        tables = tuple(over_rows(type(rule).q_values, rule, memory) if rule.keeps_q else None for rule, memory in pairs)
         return tables if any(rule.keeps_q for rule in self.rules) else None
 
     def observed(self, memories: Memories) -> Policy:
@@ -165,21 +176,36 @@ class Team:
     def motion(self, memories: Memories, time: Any, policy: Policy | None = None) -> Memories:
         """The memories' rates of change, with None for the parts that never move. `policy` overrides theirs."""
         play, pairs = self._play(policy or self.policy(memories)), enumerate(zip(self.rules, memories, strict=True))
-        return tuple(self._unless_frozen(k, rule.motion(memory, play, k, time)) for k, (rule, memory) in pairs)
+        return tuple(
+            self._unless_frozen(k, in_play(type(rule).motion, rule, memory, play, k, time))
+            for k, (rule, memory) in pairs
+        )
 
     @jax.jit
     def factors(self, memories: Memories, policy: Policy) -> tuple[Memories, Memories]:
         """As a model's, at time 0. It is under `jit`, so that all who ask share one trace."""
         play, pairs = self._play(policy), enumerate(zip(self.rules, memories, strict=True))
-        frequencies, changes = zip(*(rule.factors(memory, play, k, 0.0) for k, (rule, memory) in pairs), strict=True)
+        both = [in_play(type(rule).factors, rule, memory, play, k, 0.0) for k, (rule, memory) in pairs]
+        frequencies, changes = zip(*both, strict=True)
         return frequencies, tuple(self._unless_frozen(*pair) for pair in enumerate(changes))
 
     def _play(self, policy: Policy) -> Play:
         return (JacobianPlay if self.for_jacobians and has_many_states(self.game) else Play)(self.game, policy)
 
     def _unless_frozen(self, player: int, motion: Memory) -> Memory:
+        return self.where_learning(player, motion, jax.tree.map(lambda _: np.float32(0), motion))
+
+    def where_learning(self, player: int, new: Memory, old: Memory) -> Memory:
         learns = self.learns(player)
-        return motion if learns.all() else jax.tree.map(lambda rate: jnp.where(learns, rate.T, 0).T, motion)
+        return new if learns.all() else jax.tree.map(lambda new, old: jnp.where(learns, new.T, old.T).T, new, old)
+
+    def rate_and_discount(self, player: int) -> tuple[Array, Array]:
+        """As the rule's. They have an axis for the players if those have values of their own."""
+
+        def one(rule: Rule) -> tuple[Array, Array]:
+            return rule.rate_and_discount(self.game, player)
+
+        return over_rows(one, rule) if (rule := self.rules[player]).per_player else one(rule)
 
     def moving(self, memories: Memories) -> Memories:
         """The parts of the memories that can move."""
@@ -187,12 +213,12 @@ class Team:
 
     def compares(self, memories: Memories, player: int) -> bool:
         """Whether a player's motion may jump, other than where greedy actions change."""
-        rule, legal = self.rules[player], self.game.legal_actions(player)
+        rule = self.rules[player]
 
         def outputs(varied: Any) -> Any:
             memory = overlay(varied[0], memories[player])
-            policy = None if rule.switches and rule.keeps_q else jax.vmap(rule.policy)(memory, legal)
-            return policy, rule.motion(memory, Play(self.game, varied[1]), player, 0.0)
+            policy = None if rule.switches and rule.keeps_q else self._policy(player, memory)
+            return policy, in_play(type(rule).motion, rule, memory, Play(self.game, varied[1]), player, 0.0)
 
         return dependence(outputs, (self.moving(memories)[player], self.policy(memories))) == Dependence.JUMPS
 
@@ -211,7 +237,7 @@ class Team:
         """Whether a field is known to jump: by its own word, or because it compares values and settles on faces."""
 
         def settles(rule: Model, memory: Memory) -> bool:
-            return bool(jax.make_jaxpr(jax.vmap(rule.settle))(memory).eqns)
+            return bool(jax.make_jaxpr(jax.vmap(rule.of_player(0).settle))(memory).eqns)
 
         return any(
             rule.switches or rule.jumps or (settles(rule, memory) and self.compares(memories, player))

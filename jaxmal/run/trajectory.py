@@ -1,5 +1,6 @@
 """What a run starts from, and what it returns."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
@@ -12,7 +13,8 @@ from jaxmal.backend import as_arrays
 from jaxmal.core.axes import Module, own_axes, replace
 from jaxmal.core.checks import as_real, is_traced
 from jaxmal.core.derivatives import variation
-from jaxmal.games.base import Game, Names, Policy
+from jaxmal.games.base import Game, Policy
+from jaxmal.games.names import Names
 
 if TYPE_CHECKING:
     import xarray
@@ -99,16 +101,27 @@ class Labels(NamedTuple):
     players: Names
     actions: tuple[Names, ...]
     states: Names | None
-    observations: tuple[Names, ...] | None = None
+    observations: tuple[Sequence[Any], ...] | None = None
+    many: int | None = None  # The number of players, if they are the rows of one array.
+    has_table: bool = True
 
-    def rows(self, player: int) -> Names | None:
+    def rows(self, player: int) -> Sequence[Any] | None:
         """Of a player's policy."""
+        if self.many:
+            return range(self.many)
         return self.observations[player] if self.observations else self.states
 
     @classmethod
     def of(cls, game: Game) -> "Labels":
         seen = tuple(map(game.observation_names, range(game.num_players))) if game.hides_state else None
-        return cls(game.player_names, game.action_names, game.state_names if game.has_states else None, seen)
+        return cls(
+            game.player_names,
+            game.action_names,
+            game.state_names if game.has_states else None,
+            seen,
+            game.players,
+            game.has_table,
+        )
 
 
 class Trajectory(Module):
@@ -121,7 +134,8 @@ class Trajectory(Module):
         ok: whether each run succeeded.
         switches: for `PiecewiseReplicator`, its changes of cell.
         rewards, frequencies: under `simulate(..., record=True)`, each player's mean reward and the share of each state
-            and joint action, between consecutive saves. Their time axis is one shorter than `ts`.
+            and joint action, between consecutive saves. Their time axis is one shorter than `ts`. In a network or in
+            groups, the shares are each player's own, `(..., players, actions)`.
         states, actions: under `simulate(..., trace=True)`, `(..., steps)` and `(..., steps, players)`; −1 after a stop.
             A game with observations adds `observations`, in the shape of `actions`.
         stopped, stopped_at: under `until=`, whether each run met it, and the last step that it reached.

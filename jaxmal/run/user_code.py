@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmal.core.axes import batch_shapes, flatten
+from jaxmal.core.axes import unbatched_types
 from jaxmal.core.checks import OUTSIDE_SWEEP, is_traced
 from jaxmal.core.closures import Closure
 from jaxmal.core.fingerprints import Traced
@@ -56,20 +56,14 @@ def code_of(team: "Team", dtype: np.dtype) -> Code | None:
     if not classes:
         return None
     costly = any(not _is_ours(getattr(each, name)) for each in classes for name in _COSTLY if hasattr(each, name))
-    leaves, structure = flatten(team)
-    types = [
-        jax.ShapeDtypeStruct(
-            np.shape(leaf)[len(batch) :], dtype if jnp.result_type(leaf).kind == "f" else jnp.result_type(leaf)
-        )
-        for leaf, batch in zip(leaves, batch_shapes(team), strict=True)
-    ]
 
     def calls(step: Any, time: Any, team: "Team") -> Any:
         now, game = team.at(time), team.game
         own = {player: rule for player, rule in enumerate(now.rules) if classes & set(map(type, _modules(rule)))}
-        results = [rule.sample_calls(game, player, step) for player, rule in own.items()]
+        results = [rule.of_player(0).sample_calls(game, player, step) for player, rule in own.items()]
         results.append(team.scheduled(time))
-        results.append([each.holds for rule in own.values() for part in rule.parts() for each in part.requirements()])
+        parts = [part for rule in own.values() for part in rule.of_all_players().parts()]
+        results.append([each.holds for part in parts for each in part.requirements()])
         if costly and hasattr(now.rules[0], "motion"):
             now = team.prepared().at(time)
             results.append(
@@ -80,7 +74,7 @@ def code_of(team: "Team", dtype: np.dtype) -> Code | None:
     with jax.enable_x64(dtype == np.float64):
         step, time = (jax.ShapeDtypeStruct((), each) for each in (np.int32, dtype))
         traced, captured = Traced.of(
-            calls, step, time, structure.unflatten(types), lifts=is_traced, axis_env=OUTSIDE_SWEEP
+            calls, step, time, unbatched_types(team, dtype), lifts=is_traced, axis_env=OUTSIDE_SWEEP
         )
     if captured:
         raise TypeError(

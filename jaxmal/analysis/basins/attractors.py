@@ -125,14 +125,14 @@ def _numbered(keys: np.ndarray, decided: np.ndarray, radius: float) -> np.ndarra
 def _sampled(learner: Any, game: Game, starts: Any, horizon: float | None, key: Any) -> tuple[Rows, np.ndarray]:
     team = Team.of_learners(learner, game)
     if horizon is None:
-        rates = [rule.declared_rate for rule in team.rules]
+        rates = [rule.of_all_players().declared_rate for rule in team.rules]
         if any(rate is None for rate in rates):
             rates = overlay(rates, [rate for rate, _ in rates_and_discounts(team)])
-        if team.schedules or not (rates := [rate for rate in rates if np.all(rate)]):
+        if team.schedules or not (rates := [rate for own in rates for rate in np.ravel(own) if rate]):
             raise ValueError(
                 "horizon is missing, and these learners have no constant learning rate from which to choose one."
             )
-        horizon = np.ceil(1000 / min(map(np.min, rates)))
+        horizon = np.ceil(1000 / min(rates))
     key = jax.random.key(0) if key is None else key
     final = simulate(learner, game, starts, int(horizon), key=key, save_every=int(horizon), save=lambda _: 0.0).final
     policy = tuple(map(np.asarray, final.policy))

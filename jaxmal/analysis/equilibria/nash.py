@@ -32,6 +32,7 @@ MAX_UNKNOWNS = 4000
 # Relative to the payoffs that are at stake.
 ACCEPTED_REGRET = 1e-9
 _MOST_CURVES = 8
+_WITHOUT_TABLE = "Use rest_points with Replicator, whose .nash marks the equilibria."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -74,6 +75,7 @@ def _result(game: Game, policy: Rows, complete: bool, degenerate: bool = False, 
 def pure_equilibria(game: Game) -> Equilibria:
     """All equilibria in pure stationary policies, weak ones included."""
     check_game(game, single="pure_equilibria").require_states("Equilibria")
+    game.require_table("pure_equilibria", _WITHOUT_TABLE)
     if game.num_states > 1 and _pure_policies(game) > MAX_PURE_POLICIES:
         raise ValueError(
             f"game has about 10^{math.log10(_pure_policies(game)):.0f} pure joint policies, but the limit is "
@@ -127,6 +129,7 @@ def nash_equilibria(game: Game, *, starts: int | None = None, seed: int = 0) -> 
     accepts a point only by its regret. The list is then not known to be complete, and may be empty.
     """
     check_game(game, single="nash_equilibria").require_states("Equilibria")
+    game.require_table("nash_equilibria", _WITHOUT_TABLE)
     if starts is not None or game.has_states or game.num_players > 2:
         return _search(game, None if starts is None else as_count("starts", starts), np.random.default_rng(seed))
     payoffs = [np.asarray(array) for array in game.reward_arrays]

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxmal.analysis.programs import for_rows
+from jaxmal.analysis.programs import compiled, for_rows
 from jaxmal.analysis.rows import Rows
-from jaxmal.core.arrays import best_value
+from jaxmal.core.arrays import best_value, expectation
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.evaluation import evaluate
-from jaxmal.games.play import Play
+from jaxmal.games.play import Play, by_player
 from jaxmal.games.policies import as_users_see, check_game
 from jaxmal.games.processes import gains_and_biases
 
@@ -58,7 +58,12 @@ def best_response(game: Game, policy: Any) -> Policy:
 
 
 def _best_responses(play: Play) -> Policy:
-    actions = _best_replies(_centred(play, jax.lax.stop_gradient))
+    play, game = _centred(play, jax.lax.stop_gradient), play.game
+    actions = (
+        _best_replies(play)
+        if game.has_states
+        else [play.expected_rewards(k).argmax(-1) for k in range(game.num_players)]
+    )
     return as_users_see(play.game, tuple(map(jax.nn.one_hot, actions, play.game.num_actions)))
 
 
@@ -78,9 +83,9 @@ def regrets(play: Play) -> Float[Array, " players"]:
 def _gains(given: Play) -> Float[Array, "states players"]:
     play, game, players = _centred(given), given.game, range(given.game.num_players)
     if game.num_states == 1:
-        payoffs = [play.average(play.game.stage_rewards(k), k) for k in players]
+        payoffs = list(map(play.expected_rewards, players))
         shortfalls = [best_value(payoffs[k], game.legal_actions(k))[:, None] - payoffs[k] for k in players]
-        return jnp.stack([(x * shortfall).sum(-1) for x, shortfall in zip(play.policy, shortfalls, strict=True)], -1)
+        return by_player(map(expectation, play.policy, shortfalls))
     # At a best reply, its own motion does not change the value; so it can be found without derivatives.
     replies = _best_replies(_centred(given, jax.lax.stop_gradient))
     both = jax.tree.map(lambda *pair: jnp.stack(pair), _deviations(play, replies), _processes([play] * len(players)))
@@ -89,6 +94,10 @@ def _gains(given: Play) -> Float[Array, "states players"]:
 
 
 def _judged(game: Game, policy: Policy) -> tuple[Array, Array]:
+    if not game.has_table:
+        play = Play(game.centred(), policy)
+        sizes = (abs(play.expected_rewards(k)) for k in range(game.num_players))
+        return regrets(play), by_player(map(expectation, policy, sizes))[0]
     sizes = jnp.stack([abs(game.centred().stage_rewards(k)) for k in range(game.num_players)], -1)
     return regrets(Play(game, policy)), Play(game, policy).average(sizes).max(0)
 
@@ -104,8 +113,17 @@ def regret_of_rows(
     return regret, (regret <= share * stakes + rounding(game)).all(-1)
 
 
+def _bounds(game: Game) -> list[Any]:
+    return [game.reward_bounds(player) for player in range(game.num_players)]
+
+
+def payoff_bounds(game: Game) -> Float[np.ndarray, "players 2"]:
+    # A table's need no compiling.
+    return np.array(_bounds(jax.tree.map(np.asarray, game)) if game.has_table else compiled(_bounds)(game))
+
+
 def payoff_ranges(game: Game) -> Float[np.ndarray, " players"]:
-    return np.array([np.ptp(np.asarray(array)) or 1 for array in game.reward_arrays])
+    return np.array([high - low or 1 for low, high in payoff_bounds(game)])
 
 
 def rounding(game: Game) -> Float[np.ndarray, " players"]:
@@ -147,7 +165,7 @@ def _per_step(game: Game, processes: Any, rewards: Float[Array, "players states 
 def _best_replies(play: Play) -> Int[Array, "players states"]:
     """Policy iteration. Without a discount it ranks actions by gain and then by bias, as reducible chains need."""
     game, players, discounts = play.game, range(play.game.num_players), _discounts(play.game)
-    stage = [play.average(game.stage_rewards(k), k) for k in players]
+    stage = list(map(play.expected_rewards, players))
     eps = 16 * jnp.finfo(stage[0].dtype).eps
 
     def near_best(scores: Array, among: Array) -> Array:

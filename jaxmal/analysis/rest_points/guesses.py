@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxmal.analysis.coordinates import Chart
+from jaxmal.analysis.equilibria.regret import payoff_bounds
 from jaxmal.analysis.faces import legal_masks, random_on
 from jaxmal.analysis.memories import rates_and_discounts
 from jaxmal.analysis.programs import for_rows
@@ -66,19 +67,23 @@ class Guesser:
 
     @functools.cached_property
     def _discounts(self) -> list[Any]:
-        return [discount for _, discount in rates_and_discounts(self.team)]
+        return [discount.max() for _, discount in rates_and_discounts(self.team)]
+
+    @functools.cached_property
+    def _bounds(self) -> np.ndarray:
+        return payoff_bounds(self.game)
 
     def _with_base(self, arrays: Any) -> Rows:
         return tuple(arrays if self.base is None else map(np.where, self.learns, arrays, self.base))
 
     def at_random(self, masks: Rows) -> Guesses:
         def one(player: int, mask: np.ndarray) -> np.ndarray:
-            rule, rewards = self.team.rules[player], np.asarray(self.game.reward_arrays[player])
+            rule = self.team.rules[player]
             if not rule.keeps_q:
                 weights = random_on(mask, self.rng) ** self.rng.choice([1, 1, 4], (len(mask), 1, 1))
                 return weights / weights.sum(-1, keepdims=True)
-            discount = self._discounts[player]
-            low, span = (each / (1 - discount if discount < 1 else 1) for each in (rewards.min(), np.ptp(rewards) or 1))
+            discount, (low, high) = self._discounts[player], self._bounds[player]
+            low, span = (each / (1 - discount if discount < 1 else 1) for each in (low, high - low or 1))
             share = self.rng.random(mask.shape)
             return low + span * ((share + 2 * mask) / 3 if rule.switches else share)
 

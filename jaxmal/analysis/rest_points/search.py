@@ -164,7 +164,7 @@ def _spread_out(guesser: Guesser) -> Rows:
 
 
 def _near_equilibria(guesser: Guesser) -> list[Guesses]:
-    if guesser.game.hides_state:
+    if guesser.game.hides_state or not guesser.game.has_table:
         return []
     with contextlib.suppress(TooLargeError):
         return [guesser.of_policies(with_state_axis(guesser.game, nash_equilibria(guesser.game).policy))]

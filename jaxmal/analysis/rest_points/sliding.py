@@ -14,7 +14,7 @@ from jaxmal.analysis.rest_points.stability import Linearisation
 from jaxmal.analysis.roots import Vector, approach_root, step_along
 from jaxmal.analysis.rows import distinct, take
 from jaxmal.core.fingerprints import Traced
-from jaxmal.games.replies import reward_scales
+from jaxmal.games.replies import is_symmetric, reward_scales
 from jaxmal.run.team import Team
 
 _GUESSES = np.array([0.003, 0.03, 0.2, 0.4, 0.6, 0.8, 0.97, 0.997])
@@ -25,8 +25,7 @@ def _is_symmetric(team: Team) -> bool:
     game = team.game
     if game.num_states > 1 or game.hides_state or len(set(game.num_actions)) > 1 or not eqx.tree_equal(*team.rules):
         return False
-    tables = [np.moveaxis(np.asarray(game.stage_rewards(k))[0], k, 0) for k in range(game.num_players)]
-    return all(np.array_equal(table, tables[0]) for table in tables)
+    return is_symmetric(game)
 
 
 def _on_tie(team: Team, pair: Array, unit: Array, unknowns: Vector) -> tuple[Vector, Array, Array]:

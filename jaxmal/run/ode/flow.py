@@ -13,6 +13,7 @@ from jaxmal.core.arrays import Logits, is_logits
 from jaxmal.core.axes import is_none, overlay, record
 from jaxmal.dynamics.base import Model
 from jaxmal.games.replies import reward_scales
+from jaxmal.learners.rule import over_rows
 from jaxmal.run.team import Memories, Team, like, motion_at
 
 Point = Float[Array, " coordinates"]
@@ -65,7 +66,7 @@ class Flow:
         if all(type(rule).settle is Model.settle for rule in self.team.rules):
             return y
         pairs = zip(self.team.rules, self.memories(y), strict=True)
-        return self.coordinates(tuple(jax.vmap(rule.settle)(memory) for rule, memory in pairs))
+        return self.coordinates(tuple(over_rows(type(rule).settle, rule, memory) for rule, memory in pairs))
 
     def error(self, y0: Point, y1: Point, estimate: Point) -> Float[Array, ""]:
         """The largest error of a step from `y0` to `y1`, in units of its tolerance."""

@@ -57,15 +57,16 @@ class Sliding(Stepper):
     def _end(self, t: Array, slope: Point) -> Array:
         """Of a step in which no player goes further than the resolution, in its own natural time."""
         team, time = self.flow.team, self.flow.time(t)
-        rules = team.at(time).rules
+        now = team.at(time)
+        rules = [rule.of_all_players() for rule in now.rules]
 
         def speed(player: int, rates: Memory) -> Array:
             if ((rule := rules[player]).keeps_q or rule.jumps) and rule.declared_rate is not None:
-                return jnp.asarray(rule.declared_rate)
-            rate = rule.rate_and_discount(team.game, player)[0]
+                return jnp.max(jnp.asarray(rule.declared_rate))
+            rate = now.rate_and_discount(player)[0].max()
             return jnp.where(rate > 0, rate, abs(ravel_pytree(rates)[0]).max(initial=0))
 
-        resolutions = [rule.resolution for rule in rules if rule.slides and hasattr(rule, "resolution")] or [1e-4]
+        resolutions = [rule.resolution.min() for rule in rules if rule.slides and hasattr(rule, "resolution")] or [1e-4]
         step = (
             jnp.array(resolutions).min()
             / jnp.stack([speed(*each) for each in enumerate(self.flow.unravel(slope))]).max()

@@ -54,6 +54,9 @@ class Players(NamedTuple):
         own = seen if team.game.hides_state else None
         return cls(state, own, tables, summaries, summaries.read(seen), earned, team.scheduled(step))
 
+    def whole(self) -> Memories:
+        return self.memories.whole()
+
 
 def tabled(team: Team, memories: Memories) -> tuple[Tables, Tables]:
     """The memories, and their summaries."""

@@ -3,6 +3,7 @@
 Its words are as wide as the run's floats. `jax.random` inside the loop would cost several times more than the learners.
 """
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -65,9 +66,22 @@ def next_word(generator: Generator) -> tuple[Generator, Word]:
 def uniform(generator: Generator) -> tuple[Generator, Float[Array, ""]]:
     """A number in [0, 1), from a word's highest bits: 52 in float64, and 23 in float32."""
     generator, word = next_word(generator)
+    return generator, _fraction(word)
+
+
+def _fraction(word: Word) -> Float[Array, "..."]:
     one = np.ones((), real_dtype())
-    fraction = word >> (8 * one.itemsize - np.finfo(one.dtype).nmant)
-    return generator, jax.lax.bitcast_convert_type(fraction | one.view(word.dtype), one.dtype) - 1
+    bits = word >> (8 * one.itemsize - np.finfo(one.dtype).nmant)
+    return jax.lax.bitcast_convert_type(bits | one.view(word.dtype), one.dtype) - 1
+
+
+def uniform_array(generator: Generator, *shape: int) -> tuple[Generator, Float[Array, "..."]]:
+    """Each is a hash of one word and its own index, so none waits for the one before."""
+    if 0 in shape:
+        return generator, jnp.zeros(shape)
+    generator, word = next_word(generator)
+    indices = jnp.arange(math.prod(shape), dtype=word.dtype).reshape(shape)
+    return generator, _fraction(_scramble(word + _scramble(indices)))
 
 
 def uniforms(generator: Generator, count: int) -> tuple[Generator, Float[Array, " count"]]:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmal.core.arrays import compensated_add
-from jaxmal.core.tables import entry, row, where
-from jaxmal.games.base import Game, Policy
+from jaxmal.core.tables import row, where
+from jaxmal.games.base import Policy
+from jaxmal.games.sampling import payoffs_against
 from jaxmal.learners.base import DelayedLearner, Transition, Visit
 from jaxmal.learners.exploration import Greedy
 from jaxmal.learners.rule import Memory
@@ -87,7 +88,7 @@ class Round:
                 reward=rewards[player],
                 policy=self.policy[player],
                 legal=self.legal[player],
-                payoffs=_payoffs(game, player, self.state, actions),
+                payoffs=payoffs_against(game, player, self.state, actions),
                 actions=actions,
                 next_state=seen[player],
                 next_memory=ahead[player],
@@ -141,15 +142,9 @@ class Round:
     def _with_all_updated(
         self, player: int, transition: Transition, seen: Seen, players: Players, changed: Array | None
     ) -> tuple[Players, Array | None]:
-        old, learns = players.memories.whole(), self.team.learns(player)
+        old = players.memories.whole()
         own = apply_change(old[player], self.team.rules[player].update_all(old[player], transition))
-        own = jax.tree.map(lambda new, old: jnp.where(learns, new.T, old.T).T, own, old[player])
+        own = self.team.where_learning(player, own, old[player])
         memories, summaries = tabled(self.team, new := (*old[:player], own, *old[player + 1 :]))
         changed = None if changed is None else changed | greedy_changed(self.team, old, new)
         return players._replace(memories=memories, summaries=summaries, here=summaries.read(seen)), changed
-
-
-def _payoffs(game: Game, player: int, state: Index, actions: tuple[Index, ...]) -> Float[Array, " actions"]:
-    return entry(
-        jnp.moveaxis(game.stage_rewards(player), 1 + player, -1), (state, *actions[:player], *actions[player + 1 :])
-    )
