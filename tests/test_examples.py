@@ -27,6 +27,7 @@ EXPECTED = {
     "design_by_gradient": (r"Before.* 0\.[0-5]\d*\nAfter.* (0\.[89]|1\.0)", 0),
     "fit_learner": (r"rate 0\.1[3-6].*temperature 0\.[78]", 0),
     "many_states": (r"\d+ cells", 1),
+    "network_convergence": (r"ring: 9 of 9(?s:.*)complete graph: 9 of 9", 1),
     "opponent_shaping": (r"Naive learners earn -(1\.9|2\.0).*\nAware learners earn -1\.[0-3]", 0),
     "rank_models": (r"worst\nMeanField", 0),
 }
@@ -70,8 +71,11 @@ def test_importing_loads_no_plotting_and_changes_no_setting():
 
 def test_the_examples_in_docstrings(float32):
     runner, names = doctest.DocTestRunner(), {"jax": jax, "jnp": jax.numpy, "jm": jm}
-    public = [getattr(each, name) for each in (jm, jm.games, jm.learners, jm.dynamics) for name in each.__all__]
+    public = [
+        getattr(each, name) for each in (jm, jm.games, jm.learners, jm.dynamics, jm.plot) for name in each.__all__
+    ]
     for thing in [*public, jm.PopulationGame.from_fitness]:
         for example in doctest.DocTestFinder(recurse=False).find(thing, "example", globs=names):
             runner.run(example)
+    plt.close("all")
     assert runner.tries and not runner.failures

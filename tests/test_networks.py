@@ -174,11 +174,16 @@ def test_greedy_learners_slide_stop_and_can_be_frozen():
         jm.iterate(model, DENSE, theirs, 500, until=until).stopped_at
     )
     run = jm.simulate(
-        QLearning(0.05, EpsilonGreedy(0.2), frozen=[1, 2]), GAME, own, 3000, key=KEY, until=jm.StableGreedy(200)
+        QLearning(0.1, EpsilonGreedy(0.4), frozen=[1, 4]),
+        GAME,
+        (jm.QValues(1 + Q),),
+        3000,
+        key=KEY,
+        until=jm.StableGreedy(200),
     )
     greedy = np.asarray(run.q[0]).argmax(-1)[: int(run.stopped_at) + 1]
     assert (greedy[-201:] == greedy[-1]).all() and (greedy[-202] != greedy[-1]).any() and run.stopped
-    np.testing.assert_array_equal((run.final.q[0] == Q).all(-1), [False, True, True, False, False])
+    np.testing.assert_array_equal((run.final.q[0] == 1 + Q).all(-1), [False, True, False, False, True])
 
 
 def test_evaluation():
@@ -218,6 +223,12 @@ def test_continuation_finds_where_a_ring_splits():
     found = jm.continuation(lambda heat: (dynamics.BoltzmannQ(heat), game), (0.6, 1.5), interior=True)
     assert set(found.kind) == {"branch"}
     close(found.parameter, 1, 1e-6)
+
+
+def test_the_leading_exponent_of_a_large_ring():
+    """At the uniform policy it is the adjacency matrix's largest eigenvalue over 2 τ, less 1."""
+    game = jm.NetworkGame(networkx.cycle_graph(2000), np.eye(2))
+    close(jm.lyapunov_exponents(dynamics.BoltzmannQ(2.0), game, jm.uniform_policy(game), 400, count=1), [-0.5], 0.005)
 
 
 def test_every_way_to_give_a_network():

@@ -73,3 +73,26 @@ def test_heat_map_puts_the_first_axis_across():
     ax = plot.heat_map(jm.sweep(lambda a, b: a - b, {"a": [1.0, 3, 2], "b": [0.0, 1]}).value)
     close(ax.collections[0].get_array(), [[1, 2, 3], [0, 1, 2]], 0)
     assert ax.get_xlabel() == "a"
+
+
+@pytest.mark.parametrize("draw", [plot.phase_line, plot.streamlines, plot.direction_field])
+def test_a_population_with_two_actions_gets_its_phase_line(draw):
+    game = jm.PopulationGame([[4, 0], [3, 2]])
+    ax = draw(Replicator(), game)
+    x, speed = ax.lines[0].get_data()
+    close(speed, x * (1 - x) * (3 * x - 2), 1e-12)
+    assert [line.get_marker() for line in ax.lines[2:]] == ["<", ">"]
+    close(plot.rest_points(jm.rest_points(Replicator(), game), ax=ax).lines[-2].get_xydata(), [[2 / 3, 0]], 1e-9)
+
+
+@pytest.mark.parametrize("players", [12, 1000])
+def test_a_ring_is_drawn_as_a_circle_in_the_colours_of_its_policy(players):
+    game = jm.NetworkGame(np.column_stack([np.arange(players), np.roll(np.arange(players), 1)]), np.eye(2))
+    policy = jm.random_policy(game, KEY)
+    dots = plot.network(game, policy, action=1).collections[-1]
+    close(dots.get_array(), policy[0][:, 1], 0)
+    radii = np.linalg.norm(dots.get_offsets(), axis=1)
+    close(radii / radii.mean(), 1, 0.2)
+    path = jm.solve(Replicator(), game, policy, [0, 1])
+    close(plot.policies(path, player=7).lines[0].get_ydata(), path.policy[0][:, 7, 0], 0)
+    close(plot.paths(path).collections[0].get_segments()[0], path.policy[0][:, :2, 0], 0)

@@ -36,9 +36,18 @@ def jacobian_cost(game: Game) -> int:
 
 
 def autonomous(
-    dynamics: Any, game: Game, caller: str, discrete: bool | None, batched: bool = False, roots: bool = False
+    dynamics: Any,
+    game: Game,
+    caller: str,
+    discrete: bool | None,
+    batched: bool = False,
+    roots: bool = False,
+    jacobian: bool = True,
 ) -> Team:
-    """The models as maps or as flows, by default as they are defined. They must not change with time."""
+    """The models as maps or as flows, by default as they are defined. They must not change with time.
+
+    The flags say what the `caller` takes and needs.
+    """
     team = Team.of_models(dynamics, check_game(game))
     if discrete is None:
         learning = [rule.discrete for player, rule in enumerate(team.rules) if team.learns(player).any()]
@@ -55,7 +64,7 @@ def autonomous(
         raise ValueError(
             f"{caller} takes one game and one set of parameters, but got a batch of shape {batch_shape(team)}."
         )
-    if jacobian_cost(game) > MAX_JACOBIAN_COST:
+    if jacobian and jacobian_cost(game) > MAX_JACOBIAN_COST:
         raise ValueError(
             f"{caller} needs the model's Jacobian, which here takes about {jacobian_cost(game):.0e} operations, "
             f"but the limit is {MAX_JACOBIAN_COST:.0e}. solve and simulate have no such limit."

@@ -9,6 +9,7 @@ from typing import Any
 from jaxmal.backend import driver
 from jaxmal.backend.chunks import is_batched
 from jaxmal.backend.compiler.analysis import operations_within, simplify
+from jaxmal.backend.compiler.indexing import UPDATES
 from jaxmal.backend.compiler.instructions import UnsupportedError
 from jaxmal.backend.compiler.loops import length
 from jaxmal.backend.compiler.operations import Translation
@@ -24,6 +25,8 @@ _LOG = logging.getLogger("jaxmal")
 _COMPILING = threading.RLock()
 # A run with a larger array goes alone, since each lane would need a copy. It uses the vectors within its arrays.
 _LARGEST_IN_LANES = 2**20
+# So does one that computes a larger array on every step, since the copies would not stay in the cache.
+_LARGEST_COMPUTED = 10**5
 # Compact jobs go through whole matrices in each step, so all lanes' copies have to fit in the cache.
 _LARGEST_IN_CACHE = 2**11
 # Each lane fetches its own rows of a large table. With more lanes, that takes nearly twice as long.
@@ -96,7 +99,11 @@ def _lanes(program: Program, translation: Translation, total: int) -> int:
     largest = max((each.size for op in operations for each in op.outputs), default=0)
     if share <= max(width // 4, 1) or largest > (_LARGEST_IN_CACHE if program.job.compact else _LARGEST_IN_LANES):
         return 1
-    longest = max((length(op.body) for op in operations if op.body and not op.params), default=math.inf)
+    steps = [op.body for op in operations if op.body and not op.params]
+    computed = (op for body in steps for op in operations_within(body) if not op.body and op.name not in UPDATES)
+    if any(each.size > _LARGEST_COMPUTED for op in computed for each in op.outputs):
+        return 1
+    longest = max(map(length, steps), default=math.inf)
     registers = 4 if longest < _SHORT / 6 else 2 if longest < _SHORT else 1
     most = _MOST_WITH_TABLES if largest > _LARGEST_IN_CACHE else share
     return min(width * registers, max(width, min(1 << share.bit_length() - 1, most)))

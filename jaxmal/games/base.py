@@ -1,7 +1,7 @@
 """What every game offers, whatever its kind."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmal.core.arrays import mean_over_actions
 from jaxmal.core.axes import Module, Shape, batch_shape, batch_shapes, over_batch
 from jaxmal.core.checks import Requirement, as_count, as_real, enforce, within
+from jaxmal.core.tables import row
 from jaxmal.games.names import Names, as_names, index_of, listing
 
 Policy = tuple[Float[Array, "... actions"], ...]
@@ -89,6 +90,11 @@ class Game(Module):
         return self.expected_payoffs(
             policy if self.is_population else tuple(map(jax.nn.one_hot, actions, self.num_actions))
         )
+
+    def sample_by_row(self, policy: Policy, actions: tuple[Array, ...], random: Array) -> Callable[[int, Array], Array]:
+        """`sample_payoffs` as a function of an array and a row in it, for a loop that takes the rows in turn."""
+        payoffs = self.sample_payoffs(policy, actions, random)
+        return lambda player, index: row(payoffs[player].reshape(self.table_shape(player)), index)
 
     def payoff_distribution(self, policy: Policy) -> tuple[tuple[Array, Array], ...]:
         """For each of the policy's arrays, the chances `(..., outcomes)` of the payoffs `(..., outcomes, actions)`.

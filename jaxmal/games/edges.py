@@ -1,6 +1,6 @@
 """Users' ways to give a network."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -32,7 +32,7 @@ def as_edges(given: Any, players: int | None) -> tuple[Edges, int]:
     return edges.astype(np.int32), players
 
 
-def _refuse(edges: Edges, wrong: np.ndarray, reason: str) -> None:
+def _refuse(edges: Edges, wrong: Any, reason: str) -> None:
     if wrong.any():
         raise ValueError(f"edges[{wrong.argmax()}] is {edges[wrong.argmax()].tolist()}, but {reason}.")
 
@@ -78,9 +78,14 @@ def _of_graph(graph: Any) -> tuple[Edges, int]:
     return np.array([(number[a], number[b]) for a, b in graph.edges()], int).reshape(-1, 2), len(graph)
 
 
-def places_among_own(edges: Edges) -> Edges:
-    """For each end of an edge, how many of that player's edges come before it."""
-    order, places = np.argsort(edges.ravel(), kind="stable"), np.empty(edges.size, np.int32)
-    ends = edges.ravel()[order]
-    places[order] = np.arange(edges.size) - np.searchsorted(ends, ends)
-    return places.reshape(edges.shape)
+class Ends(NamedTuple):
+    """Of all edges, sorted by player."""
+
+    index: Any  # type: ignore[assignment]  # In `edges.ravel()`.
+    player: Any
+    neighbour: Any
+
+    @classmethod
+    def of(cls, edges: Edges) -> "Ends":
+        order = np.argsort(edges.ravel(), kind="stable").astype(np.int32)
+        return cls(order, edges.ravel()[order], edges.ravel()[order ^ 1])

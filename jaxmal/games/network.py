@@ -1,6 +1,6 @@
 """Players on a network, each of whom takes one action against all its neighbours."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,9 +13,9 @@ from jaxmal.core.arrays import einsum
 from jaxmal.core.axes import own_axes, replace
 from jaxmal.core.checks import Requirement, as_real, finite
 from jaxmal.core.placement import placed
-from jaxmal.core.tables import rows_of
+from jaxmal.core.tables import row, rows_of
 from jaxmal.games.base import Game, Policy, check_size
-from jaxmal.games.edges import as_edges, places_among_own
+from jaxmal.games.edges import Ends, as_edges
 from jaxmal.games.names import as_names
 
 
@@ -42,8 +42,8 @@ class NetworkGame(Game):
     edge_payoffs: Float[Array, "... edges 2 actions actions"] | None = eqx.field(metadata=own_axes(4))
     edges: Int[Array, "edges 2"] = eqx.field(metadata=own_axes(2))
     degrees: Int[Array, " players"] = eqx.field(metadata=own_axes(1))
-    # For each end of an edge, how many of that player's edges come before it.
-    places: Int[Array, "edges 2"] = eqx.field(metadata=own_axes(2))
+    # The ends of all edges, sorted by player, so that a sum over each one's edges goes through memory in order.
+    ends: Ends = eqx.field(metadata=own_axes(1))
     max_degree: int = eqx.field(static=True)
     average: bool = eqx.field(static=True)
 
@@ -68,7 +68,7 @@ class NetworkGame(Game):
             raise ValueError(f"{self._argument} has shape {shape}, but needs to end in {axes}.")
         super().__init__(as_names("action_names", action_names, shape[-1]), players=players)
         degrees = np.bincount(pairs.ravel(), minlength=players).astype(np.int32)
-        self.edges, self.degrees, self.places = map(placed, (pairs, degrees, places_among_own(pairs)))
+        self.edges, self.degrees, self.ends = jax.tree.map(placed, (pairs, degrees, Ends.of(pairs)))
         self.max_degree, self.average = int(degrees.max()), bool(average)
 
     @property
@@ -85,39 +85,53 @@ class NetworkGame(Game):
     def with_rewards(self, rewards: Sequence[Array]) -> Self:
         return replace(self, **{self._argument: rewards[0]})
 
-    def _tables(self) -> list[Float[Array, "#edges own other"]]:
-        """For each end."""
+    def _tables(self) -> Float[Array, "#ends own other"]:
         if self.payoffs is not None:
-            return [self.payoffs[None]] * 2
-        return [self.reward_arrays[0][:, 0], self.reward_arrays[0][:, 1].mT]
+            return self.payoffs[None]
+        first, second = jnp.unstack(self.reward_arrays[0], axis=1)
+        return rows_of(jax.lax.collapse(jnp.stack([first, second.mT], 1), 0, 2), self.ends.index)
 
-    def _total(self, terms: Sequence[Float[Array, "#edges ..."]]) -> Float[Array, "players ..."]:
-        """Over each player's edges, of a term for each end."""
-        total = jnp.zeros((len(self.degrees), *terms[0].shape[1:]), terms[0].dtype)
-        for end, term in enumerate(terms):
-            total = total.at[self.edges[:, end]].add(term, mode="clip", wrap_negative_indices=False)
-        return self._averaged(total)
+    def _bounds(self) -> Int[Array, " players+1"]:
+        """Where each player's ends begin."""
+        return jnp.cumsum(jnp.pad(self.degrees, (1, 0)), dtype=np.int32)
+
+    def _total(self, terms: Float[Array, "#ends ..."]) -> Float[Array, "players ..."]:
+        total = jnp.zeros((len(self.degrees), *terms.shape[1:]), terms.dtype).at[self.ends.player]
+        return self._averaged(total.add(terms, indices_are_sorted=True, mode="clip", wrap_negative_indices=False))
 
     def _averaged(self, total: Float[Array, "players ..."]) -> Array:
         return (total.T * (1 / jnp.maximum(self.degrees, 1).astype(total.dtype))).T if self.average else total
 
     def expected_payoffs(self, policy: Policy) -> Policy:
-        met = [rows_of(policy[0], self.edges[:, end]) for end in (1, 0)]
+        met = rows_of(policy[0], self.ends.neighbour)
         if self.payoffs is not None:
             return (einsum("ib,ab->ia", self._total(met), self.payoffs),)
-        return (self._total([einsum("eab,eb->ea", *pair) for pair in zip(self._tables(), met, strict=True)]),)
+        return (self._total(einsum("eab,eb->ea", self._tables(), met)),)
+
+    def sample_by_row(self, policy: Policy, actions: tuple[Array, ...], random: Array) -> Callable[[int, Array], Array]:
+        (count,), tables, bounds = self.num_actions, self._tables(), self._bounds()
+
+        def add(end: Array, total: Array) -> Array:
+            met = row(actions[0], row(self.ends.neighbour, end)) == np.arange(count, dtype=np.int32)
+            return total + (met if self.payoffs is not None else jnp.where(met, row(tables, end), 0).sum(-1))
+
+        def payoffs(_: int, index: Array) -> Array:
+            zeros = jnp.zeros(count, np.int32 if self.payoffs is not None else tables.dtype)
+            total = jax.lax.fori_loop(row(bounds, index), row(bounds, index + 1), add, zeros).astype(tables.dtype)
+            total = total if self.payoffs is None else (self.payoffs * total).sum(-1)
+            return total * row(self._averaged(jnp.ones(len(self.degrees))), index) if self.average else total
+
+        return payoffs
 
     def payoff_distribution(self, policy: Policy) -> tuple[tuple[Array, Array], ...]:
         (players, count), degree = policy[0].shape, self.max_degree
         what = "The table of each player's neighbours' joint actions, which a rule that is not linear in rewards needs,"
         check_size(what, players * count ** min(degree + 1, 64))
         # A missing neighbour takes its first action and pays nothing.
+        place = jnp.arange(len(self.ends.player)) - self._bounds()[self.ends.player], self.ends.player
         chances = jnp.broadcast_to(jnp.eye(count)[0], (degree, players, count))
-        tables = jnp.zeros((degree, players, count, count))
-        for end, table in enumerate(self._tables()):
-            place = self.places[:, end], self.edges[:, end]
-            chances = chances.at[place].set(rows_of(policy[0], self.edges[:, 1 - end]))
-            tables = tables.at[place].set(table.mT)
+        chances = chances.at[place].set(rows_of(policy[0], self.ends.neighbour))
+        tables = jnp.zeros((degree, players, count, count)).at[place].set(self._tables().mT)
         chance, payoffs = jnp.ones((players, 1)), jnp.zeros((players, 1, count))
         for own, table in zip(chances, tables, strict=True):
             chance = jax.lax.collapse(chance[:, :, None] * own[:, None], 1)
@@ -125,5 +139,4 @@ class NetworkGame(Game):
         return ((chance, self._averaged(payoffs)),)
 
     def reward_bounds(self, player: int) -> tuple[Array, Array]:
-        lows, highs = ([bound(table, -1) for table in self._tables()] for bound in (jnp.min, jnp.max))
-        return self._total(lows).min(), self._total(highs).max()
+        return self._total(self._tables().min(-1)).min(), self._total(self._tables().max(-1)).max()

@@ -89,8 +89,8 @@ class PopulationGame(_OneState):
 
         Example:
             >>> game = jm.PopulationGame.from_fitness(lambda x: -(x**2) * jnp.array([1, 4]), ["highway", "lane"])
-            >>> print(jm.solve(jm.dynamics.Replicator(), game, ([0.5, 0.5],), [0, 50]).final.policy[0].round(3))
-            [0.667 0.333]
+            >>> print(jm.action_values(game, ([0.5, 0.5],))[0])
+            [-0.25 -1.  ]
         """
         return FitnessGame(function, actions)
 

@@ -114,7 +114,7 @@ class Parametrised(Module):
     def per_player(self) -> list[PerPlayer]:
         return [value for part in self.parts() for value in vars(part).values() if _is_per_player(value)]
 
-    def of_player(self, player: int) -> Self:
+    def of_player(self, player: Any) -> Self:
         """With that player's number in place of each `PerPlayer`."""
         return self._with_values(lambda values: values[..., player])
 

@@ -1,7 +1,8 @@
 """Figures. Each function draws one layer on an optional `ax`, and returns that `ax`."""
 
 from jaxmal.plot.animation import animate
-from jaxmal.plot.fields import direction_field, streamlines
+from jaxmal.plot.fields import direction_field, phase_line, streamlines
+from jaxmal.plot.networks import network
 from jaxmal.plot.parameters import bifurcation, heat_map
 from jaxmal.plot.planes import simplex, square
 from jaxmal.plot.points import paths, rest_points
@@ -17,7 +18,9 @@ __all__ = [
     "cell_map",
     "direction_field",
     "heat_map",
+    "network",
     "paths",
+    "phase_line",
     "policies",
     "q_plane",
     "q_values",

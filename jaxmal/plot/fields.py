@@ -6,7 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxmal.games.base import Game, check_size
+from jaxmal.games.policies import check_game
 from jaxmal.plot.planes import Plane, State, plane_of
+from jaxmal.plot.style import colour, legend_entry, text
 from jaxmal.run.solve import vector_field
 
 
@@ -27,6 +29,40 @@ def arrows(velocities: np.ndarray) -> np.ndarray:
     return 0.9 / len(speed) * velocities / np.sqrt(np.maximum(speed * np.nanmax(speed, initial=0), 1e-300))
 
 
+def phase_line(
+    dynamics: Any, game: Game, *, base: Any = None, label: str | None = None, ax: Axes | None = None, **style: Any
+) -> Axes:
+    """The rate of change of the first action's share in a population with two actions, and arrows along the line.
+
+    Args:
+        base: as in `direction_field`.
+        label: for the legend.
+        style: of the curve, as in matplotlib's `plot`.
+
+    Returns:
+        The `ax`, on which `rest_points` can mark the zeros.
+
+    Example:
+        >>> print(jm.plot.phase_line(jm.dynamics.Replicator(), jm.games.volunteers_dilemma()).get_xlabel())
+        population: P(volunteer)
+    """
+    if check_game(game, single="phase_line").num_actions != (2,) or game.players:
+        raise ValueError("phase_line needs one population with two actions; draw other games with streamlines.")
+    (plane, ax), shares = plane_of(game, None, ax), np.linspace(0, 1, 801)
+    speeds = plane.project(vector_field(dynamics, game, plane.lift(game, shares[:, None], base)[0]))[:, 0]
+    (curve,) = ax.plot(shares, speeds, **{"color": colour(0), **style})
+    ax.axhline(0, color="0.45", linewidth=0.8, zorder=1)
+    # One arrow in each stretch that keeps its direction.
+    signs = np.sign(speeds) * (abs(speeds) > 1e-9 * abs(speeds).max())
+    for stretch in np.split(np.arange(len(shares)), 1 + np.flatnonzero(np.diff(signs))):
+        if len(stretch) > 24 and (sign := signs[stretch[0]]):
+            ax.plot(shares[stretch].mean(), 0, ">" if sign > 0 else "<", color=curve.get_color())
+    ax.set(ylabel="rate of change")
+    if label:
+        legend_entry(ax, text(label), color=curve.get_color(), linestyle=curve.get_linestyle())
+    return ax
+
+
 def direction_field(
     dynamics: Any,
     game: Game,
@@ -39,6 +75,8 @@ def direction_field(
 ) -> Axes:
     """Arrows of a model's field. Probabilities off the axes follow `base`, by default the uniform policy."""
     plane, ax = plane_of(game, state, ax)
+    if plane.is_line:
+        return phase_line(dynamics, game, base=base, ax=ax, **style)
     grid, velocities = on_grid(dynamics, game, plane, base, points)
     style = {"color": "0.45", "width": 0.004, "pivot": "mid", "zorder": 1.5, **style}
     Axes.quiver(ax, *grid, *arrows(velocities), angles="xy", scale_units="xy", scale=1, **style)
@@ -50,6 +88,8 @@ def streamlines(
 ) -> Axes:
     """Streamlines of a model's field, with `base` as in `direction_field`."""
     plane, ax = plane_of(game, state, ax)
+    if plane.is_line:
+        return phase_line(dynamics, game, base=base, ax=ax, **style)
     grid, velocities = on_grid(dynamics, game, plane, base, 120)
     style = {"color": "0.45", "linewidth": 0.7, "arrowsize": 0.8, "zorder": 1.5, **style}
     Axes.streamplot(ax, *grid, *np.ma.masked_invalid(velocities), **style)

@@ -30,6 +30,8 @@ class Coordinate(NamedTuple):
 
     @classmethod
     def named(cls, labels: Labels, player: int | str, action: int | str = 0, state: State = 0) -> "Coordinate":
+        if labels.many:
+            return cls(0, index_of("action", action, labels.actions[0]), index_of("player", player, range(labels.many)))
         player = index_of("player", player, labels.players)
         return cls(
             player,
@@ -38,18 +40,26 @@ class Coordinate(NamedTuple):
         )
 
     def of(self, labels: Labels, policy: Sequence[Any]) -> np.ndarray:
-        return np.asarray(policy[self.player])[(..., self.state, self.action) if labels.states else (..., self.action)]
+        return self.row(labels, policy)[..., self.action]
+
+    def row(self, labels: Labels, arrays: Sequence[Any]) -> np.ndarray:
+        """All actions' entries."""
+        array = np.asarray(arrays[self.player])
+        return array[..., self.state, :] if labels.rows(self.player) else array
+
+    def owner(self, labels: Labels) -> str:
+        return f"player {self.state}" if labels.many else labels.players[self.player]
 
     def title(self, labels: Labels) -> str:
-        return text(f"{labels.players[self.player]}: P({labels.actions[self.player][self.action]}){self.place(labels)}")
+        return text(f"{self.owner(labels)}: P({labels.actions[self.player][self.action]}){self.place(labels)}")
 
     def place(self, labels: Labels) -> str:
-        return f" in {rows[self.state]}" if (rows := labels.rows(self.player)) else ""
+        return f" in {rows[self.state]}" if (rows := labels.rows(self.player)) and not labels.many else ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Plane:
-    """Two probabilities as a square, or three that sum to 1 as a triangle."""
+    """One probability as a line, two as a square, or three that sum to 1 as a triangle."""
 
     labels: Labels
     coordinates: tuple[Coordinate, ...]
@@ -58,10 +68,14 @@ class Plane:
     def triangular(self) -> bool:
         return len(self.coordinates) == 3
 
+    @property
+    def is_line(self) -> bool:
+        return len(self.coordinates) == 1
+
     def project(self, policy: Sequence[Any]) -> np.ndarray:
         """Positions `(..., 2)`. It is linear, so it also projects velocities."""
         shares = np.stack(np.broadcast_arrays(*(each.of(self.labels, policy) for each in self.coordinates)), -1)
-        return shares @ _CORNERS if self.triangular else shares
+        return shares @ (_CORNERS if self.triangular else np.eye(2)[: shares.shape[-1]])
 
     def ticks(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The centres of a grid over the plane's bounding box."""
@@ -90,7 +104,7 @@ class Plane:
             policy[player][:, state] = np.outer(left, weights / (weights.sum() or 1))
             policy[player][:, state, list(own)] = np.column_stack(list(own.values()))
             inside &= (left > -1e-9) & (others.any() | (left < 1e-9))
-        return tuple(np.maximum(x[inside] if game.has_states else x[inside, 0], 0) for x in policy), inside
+        return tuple(np.maximum(x[inside] if game.has_rows else x[inside, 0], 0) for x in policy), inside
 
 
 def _labels(source: Any) -> Labels:
@@ -138,6 +152,15 @@ def simplex(game: Any, player: int | str = 0, *, state: State = 0, ax: Axes | No
     return ax
 
 
+def line(source: Any, state: State, ax: Axes | None) -> Axes:
+    """Axes for one player's first action."""
+    labels, ax = _labels(source), axes(ax)
+    coordinate = Coordinate.named(labels, 0, 0, state)
+    ax.set(xlim=(0, 1), xlabel=coordinate.title(labels))
+    vars(ax)[_PLANE] = Plane(labels, (coordinate,))
+    return ax
+
+
 def has_plane(ax: Axes | None) -> bool:
     return hasattr(ax, _PLANE)
 
@@ -148,10 +171,12 @@ def plane_of(source: Any, state: State | None, ax: Axes | None) -> tuple[Plane, 
     if ax is not None and known is not None:
         if state is not None and Coordinate.named(labels, 0, 0, state).state != known.coordinates[0].state:
             raise ValueError(f"ax shows another state than {state!r}; draw this layer on an ax of its own.")
-    elif len(labels.players) > 1 and not isinstance(ax, mpltern.TernaryAxes):
+    elif (labels.many or len(labels.players)) > 1 and not isinstance(ax, mpltern.TernaryAxes):
         ax = square(source, state=state or 0, ax=ax)
     elif len(labels.actions[0]) == 3:
         ax = simplex(source, state=state or 0, ax=ax)
+    elif len(labels.actions[0]) == 2:
+        ax = line(source, state or 0, ax)
     else:
         ax = square(source, (0, 0), (0, 1), state=state or 0, ax=ax)
     return vars(ax)[_PLANE], ax

@@ -38,6 +38,8 @@ def _paint(ax: Axes, plane: Plane, regions: np.ndarray, names: dict[int, str]) -
         ax, origin="lower", interpolation="nearest", extent=(xs[0] - half, xs[-1] + half, 0, 1), zorder=0
     )
     artist.set_data(image.reshape(_PIXELS, _PIXELS, 4))
+    if plane.is_line:
+        artist.set_transform(ax.get_xaxis_transform())
     artist.set_clip_path(ax.patch)
     ax.add_image(artist)
 

@@ -20,8 +20,7 @@ def _series(trajectory: Trajectory, name: str, player: int | str, state: State) 
     tables = getattr(trajectory, name)
     if tables is None or tables[where.player] is None:
         raise ValueError(f"Player {player!r} keeps no Q-values.")
-    values = np.asarray(tables[where.player])[np.asarray(trajectory.ok)]
-    return values[:, :, where.state] if trajectory.labels.states else values
+    return where.row(trajectory.labels, tables)[np.asarray(trajectory.ok)]
 
 
 def _over_time(
@@ -54,7 +53,7 @@ def _over_time(
         legend_entry(ax, "learners: 10–90%", color="0.3", alpha=0.2, linewidth=7)
     if model is not None and name == "q":
         _mark_crossings(ax, np.asarray(model.ts), _series(model, name, player, state))
-    title = f"{labels.players[where.player]}: {'Q-value' if name == 'q' else 'probability'}"
+    title = f"{where.owner(labels)}: {'Q-value' if name == 'q' else 'probability'}"
     ax.set(
         xlabel="step" if shown.ts.dtype.kind == "i" or learners else "time",
         ylabel=text(title + where.place(labels)),
@@ -122,8 +121,9 @@ def q_plane(
     differences = [-np.diff(_series(trajectory, "q", player, state)[..., list(actions)]) for player in (0, 1)]
     draw_lines(ax, np.concatenate(differences, -1), label, style)
     for player, (title, line) in enumerate([("xlabel", ax.axvline), ("ylabel", ax.axhline)]):
-        first, second = (labels.actions[player][action] for action in actions)
-        ax.set(**{title: text(f"{labels.players[player]}: Q({first}) − Q({second})")})
+        where = Coordinate.named(labels, player)
+        first, second = (labels.actions[where.player][action] for action in actions)
+        ax.set(**{title: text(f"{where.owner(labels)}: Q({first}) − Q({second})")})
         line(0, color="0.6", linewidth=0.8, zorder=1)
     ax.autoscale_view()
     return ax

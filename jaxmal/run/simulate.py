@@ -27,7 +27,7 @@ from jaxmal.run.play.together import Rows, play_together
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import as_start, begin, end, first_step
 from jaxmal.run.stepping import Steps, Stretches, take_steps, watches_greedy
-from jaxmal.run.stopping import Until, as_stop, greedy_changed
+from jaxmal.run.stopping import Until, as_stop
 from jaxmal.run.team import Team
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
@@ -182,13 +182,11 @@ def _advance(sampler: Sampler, problem: Problem, play: _Play, step: Index) -> tu
 
 
 def _advance_together(problem: Problem, play: _Play, step: Index) -> tuple[_Play, Array | None]:
-    old = play.players
-    new, generator, actions, rewards = play_together(problem.team, old, play.generator, step)
+    new, generator, actions, rewards, changed = play_together(problem.team, play.players, play.generator, step)
     play = _noted(
-        problem, play, step, [old.state, actions], [rewards], lambda n: n + (actions[:, None] == np.arange(n.shape[1]))
+        problem, play, step, [new.state, actions], [rewards], lambda n: n + (actions[:, None] == np.arange(n.shape[1]))
     )
-    changed = greedy_changed(problem.team.at(step), old.memories, new.memories) if watches_greedy(problem) else None
-    return play._replace(players=new, generator=generator), changed
+    return play._replace(players=new, generator=generator), changed if watches_greedy(problem) else None
 
 
 def _noted(

@@ -33,6 +33,8 @@ from jaxmal.run.team import Memories, Team
 # For one step. With all exponents, a game of 2×2 actions reaches it at about 25 states.
 MAX_COST = 2 * 10**6
 _LEAST_MAP_STEPS = 20_000
+# So many exponents cost no more than a few runs, so with a horizon they have no limit of size.
+_FEW = 4
 _LIMITS = Limits(1e-10, 1e-8, 10**7)
 
 
@@ -68,7 +70,8 @@ def lyapunov_exponents(
         >>> print(jm.lyapunov_exponents(jm.dynamics.Replicator(), jm.games.stag_hunt(), start, count=1).round(2))
         [-1.]
     """
-    team = autonomous(dynamics, game, "lyapunov_exponents", discrete, batched=True)
+    few = horizon is not None and count is not None and as_count("count", count) <= _FEW
+    team = autonomous(dynamics, game, "lyapunov_exponents", discrete, batched=True, jacobian=not few)
     example, legal = generic(team), getattr(game, "legal", None)
     if legal is not None and not is_traced(legal) and all(mask.ndim == 2 for mask in legal):
         example = replace(example, game=replace(example.game, legal=legal))
@@ -104,7 +107,7 @@ def _dimension(team: Team) -> Array:
 def _directions(chart: Chart) -> Array:
     numbers = chart.simplex_numbers()
     # Each simplex that can move has one direction fewer than it has actions.
-    return chart.alive.sum() - (chart.alive & (numbers == jnp.arange(len(numbers))[:, None])).any(1).sum()
+    return chart.alive.sum() - jnp.zeros_like(numbers).at[numbers].max(1 * (chart.alive & (numbers >= 0))).sum()
 
 
 def _orthonormal(frame: Frame) -> tuple[Frame, Array]:

@@ -96,8 +96,8 @@ def _gains(given: Play) -> Float[Array, "states players"]:
 def _judged(game: Game, policy: Policy) -> tuple[Array, Array]:
     if not game.has_table:
         play = Play(game.centred(), policy)
-        sizes = (abs(play.expected_rewards(k)) for k in range(game.num_players))
-        return regrets(play), by_player(map(expectation, policy, sizes))[0]
+        stakes = (abs(play.expected_rewards(k)) for k in range(game.num_players))
+        return regrets(play), by_player(map(expectation, policy, stakes))[0]
     sizes = jnp.stack([abs(game.centred().stage_rewards(k)) for k in range(game.num_players)], -1)
     return regrets(Play(game, policy)), Play(game, policy).average(sizes).max(0)
 

@@ -3,7 +3,7 @@
 Its words are as wide as the run's floats. `jax.random` inside the loop would cost several times more than the learners.
 """
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -75,13 +75,11 @@ def _fraction(word: Word) -> Float[Array, "..."]:
     return jax.lax.bitcast_convert_type(bits | one.view(word.dtype), one.dtype) - 1
 
 
-def uniform_array(generator: Generator, *shape: int) -> tuple[Generator, Float[Array, "..."]]:
-    """Each is a hash of one word and its own index, so none waits for the one before."""
-    if 0 in shape:
-        return generator, jnp.zeros(shape)
+def uniforms_by_index(generator: Generator) -> tuple[Generator, Callable[[Array], Array]]:
+    """As many as are wanted from one word, by SplitMix, so that none waits for the one before."""
     generator, word = next_word(generator)
-    indices = jnp.arange(math.prod(shape), dtype=word.dtype).reshape(shape)
-    return generator, _fraction(_scramble(word + _scramble(indices)))
+    golden = word.dtype.type(0x9E3779B97F4A7C15 >> 64 - 8 * word.dtype.itemsize)
+    return generator, lambda index: _fraction(_scramble(word + golden * index.astype(word.dtype)))
 
 
 def uniforms(generator: Generator, count: int) -> tuple[Generator, Float[Array, " count"]]:

@@ -1,21 +1,28 @@
 """One step of real play in a game without a table. It has one state, and all rows of its policies act at once."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxmal.backend.machine import on_cpu
 from jaxmal.core.arrays import compensated_add
-from jaxmal.core.tables import where
+from jaxmal.core.axes import overlay
+from jaxmal.core.tables import row, where, with_row
+from jaxmal.games.base import Game
 from jaxmal.games.cases import joint_action
-from jaxmal.games.policies import as_users_see, with_state_axis
+from jaxmal.games.policies import as_users_see
 from jaxmal.learners.base import DelayedLearner, Learner, Transition, Visit
-from jaxmal.learners.rule import Memory, over_rows
+from jaxmal.learners.rule import Legal, Memory
 from jaxmal.run.play.players import Index
-from jaxmal.run.play.random import Generator, choose, uniform_array
+from jaxmal.run.play.random import Generator, choose, uniforms_by_index
 from jaxmal.run.starts import Start, resumed
 from jaxmal.run.stepping import apply_change
+from jaxmal.run.stopping import greedy_action
 from jaxmal.run.team import Memories, Team
 
 
@@ -43,46 +50,113 @@ class Rows(NamedTuple):
         return self.memories
 
 
-def play_together(team: Team, rows: Rows, generator: Generator, step: Index) -> tuple[Rows, Generator, Any, Any]:
-    """Also each row's action and reward."""
-    team, game = team.at(step), team.game
+class Step(NamedTuple):
+    rows: Rows
+    generator: Generator
+    actions: Int[Array, " players"]
+    rewards: Float[Array, " players"]
+    changed: Bool[Array, ""]  # Whether a greedy action did.
 
-    def act(rule: Learner, memory: Memory, earned: Any, legal: Array, drawn: Array) -> tuple[Memory, Array, Index]:
-        if isinstance(rule, DelayedLearner):
-            memory = apply_change(memory, rule.arrive(memory, Visit(step, earned, legal)))
-        return memory, (x := rule.policy(memory, legal)), choose(x, drawn)
 
-    def learn(rule: Learner, memory: Memory, x: Array, action: Index, payoffs: Array, legal: Array, random: Any) -> Any:
-        zero, reward, joint = (
-            jnp.int32(0),
-            jnp.where(jnp.arange(len(x)) == action, payoffs, 0).sum(),
-            joint_action(game, ()),
+def _for_rows(team: Team, player: int, function: Callable[..., Any], memory: Memory) -> tuple[Memory, Any, Array]:
+    """`function(rule, memory, legal, index)` gives a row's next memory, or None, and a result.
+
+    A CPU takes the rows in turn, so that their intermediate results do not crowd its cache.
+    """
+    rule, legal, learns = team.rules[player], team.game.legal_actions(player)[0], team.learns(player)
+
+    def one(index: Index, old: Memory) -> tuple[Memory, Any, Array]:
+        new, result = function(own := rule.of_player(index), old, legal, index)
+        if new is None:
+            return None, result, jnp.array(False)
+        new = new if learns.all() else where(row(jnp.asarray(learns), index), new, old)
+        return new, result, greedy_action(own, new, legal) != greedy_action(own, old, legal)
+
+    def in_turn(carry: tuple[Memory, Array], index: Index) -> Any:
+        new, result, changed = one(index, jax.tree.map(lambda table: row(table, index), carry[0]))
+        tables = carry[0] if new is None else jax.tree.map(lambda old, x: with_row(old, index, x), carry[0], new)
+        return (tables, carry[1] | changed), result
+
+    indices = jnp.arange(len(learns), dtype=np.int32)
+    if on_cpu():
+        (new, changed), results = jax.lax.scan(in_turn, (memory, jnp.array(False)), indices)
+        return new, results, changed
+    new, results, changed = jax.vmap(one)(indices, memory)
+    return overlay(new, memory), results, changed.any()
+
+
+def play_together(team: Team, rows: Rows, generator: Generator, step: Index) -> Step:
+    team, game, memories, changes, acted = team.at(step), team.game, list(rows.memories), [], []
+
+    def arrive(earned: Array, rule: DelayedLearner, memory: Memory, legal: Legal, index: Index) -> Any:
+        return apply_change(memory, rule.arrive(memory, Visit(step, row(earned, index), legal))), None
+
+    def act(drawn: Any, rule: Learner, memory: Memory, legal: Legal, index: Index) -> Any:
+        return None, _draw(rule, memory, legal, drawn(index))
+
+    for k, earned in enumerate(rows.earned):
+        if earned is not None:
+            memories[k], _, changed = _for_rows(team, k, functools.partial(arrive, earned), memories[k])
+            changes.append(changed)
+        generator, drawn = uniforms_by_index(generator)
+        acted.append(_for_rows(team, k, functools.partial(act, drawn), memories[k])[1])
+    generator, drawn = uniforms_by_index(generator)
+    payoffs_of = (type(game) if on_cpu() else Game).sample_by_row(
+        game,
+        as_users_see(game, team.policy(tuple(memories))),
+        tuple(each if game.has_rows else each[0] for each in acted),
+        drawn(jnp.arange(game.random_numbers)),
+    )
+
+    def learn(player: int, drawn: Any, rule: Learner, memory: Memory, legal: Legal, index: Index) -> Any:
+        action, payoffs, zero = row(acted[player], index), payoffs_of(player, index), jnp.int32(0)
+        seen = Transition(
+            state=zero,
+            action=action,
+            reward=row(payoffs, action),
+            policy=rule.policy(memory, legal),
+            legal=legal,
+            payoffs=payoffs,
+            actions=joint_action(game, ()),
+            next_state=zero,
+            next_memory=memory,
+            next_legal=legal,
+            step=step,
+            random=drawn(index * rule.random_numbers + jnp.arange(rule.random_numbers)),
         )
-        seen = Transition(zero, action, reward, x, legal, payoffs, joint, zero, memory, legal, step, None, random)
-        memory = apply_change(memory, rule.update(memory, seen))
-        if rule.update_all:
-            table = jax.tree.map(lambda part: part[None], memory)
-            table = apply_change(table, rule.update_all(table, seen))
-            memory = where(rule.updates_all_now(seen), jax.tree.map(lambda part: part[0], table), memory)
-        return memory, reward
+        return _updated(rule, memory, seen), seen.reward
 
-    acted = []
-    for k, rule in enumerate(team.rules):
-        generator, drawn = uniform_array(generator, game.table_shape(k)[0])
-        acted.append(over_rows(act, rule, rows.memories[k], rows.earned[k], game.legal_actions(k), drawn))
-    _, policy, actions = zip(*acted, strict=True)
-    generator, drawn = uniform_array(generator, game.random_numbers)
-    own = tuple(each if game.has_rows else each[0] for each in actions)
-    payoffs = with_state_axis(game, game.sample_payoffs(as_users_see(game, policy), own, drawn))
-
-    memories, rewards = [], []
-    for k, rule in enumerate(team.rules):
-        generator, drawn = uniform_array(generator, game.table_shape(k)[0], rule.random_numbers)
-        memory, reward = over_rows(learn, rule, *acted[k], payoffs[k], game.legal_actions(k), drawn)
-        memories.append(team.where_learning(k, memory, rows.memories[k]))
+    rewards = []
+    for k in range(game.num_players):
+        generator, drawn = uniforms_by_index(generator)
+        memories[k], reward, changed = _for_rows(team, k, functools.partial(learn, k, drawn), memories[k])
         rewards.append(reward)
-    earned = tuple(
-        None if total is None else jnp.stack(compensated_add(*total.T, reward), -1)
+        changes.append(changed)
+    totals = tuple(
+        None if total is None else jnp.stack(compensated_add(total[:, 0], total[:, 1], reward), -1)
         for total, reward in zip(rows.earned, rewards, strict=True)
     )
-    return Rows(tuple(memories), earned), generator, jnp.concatenate(actions), jnp.concatenate(rewards)
+    return Step(
+        Rows(tuple(memories), totals),
+        generator,
+        jnp.concatenate(acted),
+        jnp.concatenate(rewards),
+        jnp.array(changes).any(),
+    )
+
+
+def _draw(rule: Learner, memory: Memory, legal: Legal, uniform: Float[Array, ""]) -> Index:
+    def in_full() -> Index:
+        return choose(rule.policy(memory, legal), uniform)
+
+    shortcut = rule.draw(rule.summary(memory, legal), len(legal), uniform)
+    return in_full() if shortcut is None else jax.lax.cond(shortcut[1], lambda: shortcut[0], in_full)
+
+
+def _updated(rule: Learner, memory: Memory, seen: Transition) -> Memory:
+    memory = apply_change(memory, rule.update(memory, seen))
+    if not rule.update_all:
+        return memory
+    table = jax.tree.map(lambda part: part[None], memory)
+    table = apply_change(table, rule.update_all(table, seen))
+    return where(rule.updates_all_now(seen), jax.tree.map(lambda part: part[0], table), memory)
