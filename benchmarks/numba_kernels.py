@@ -316,3 +316,38 @@ def collusion_until_stable(profits, start, seeds, patience, rate, decay, discoun
             s, epsilon, step, calm = following, epsilon * decay, step + 1, calm + 1
         stops[run] = step
     return stops
+
+
+def fermi(n):
+    """For `n` actions. It works out payoffs only when two members differ."""
+
+    @inlined
+    def member(counts, rank):
+        action, total = 0, 0.0
+        for other in range(n - 1):
+            total += counts[other]
+            action += total <= rank
+        return action
+
+    @threaded
+    def run_all(payoffs, start, seeds, steps, selection, mutation):
+        size, ends = start.sum(), np.empty((len(seeds), n))
+        for run in numba.prange(len(seeds)):
+            counts, seed = start.copy(), seeds[run]
+            for _ in range(steps):
+                seed, u, v = _random(seed)
+                seed, mutates, copies = _random(seed)
+                new = old = member(counts, u * size)
+                counts[old] -= 1
+                if mutates < mutation:
+                    new = (old + 1 + int(v * (n - 1))) % n
+                elif (met := member(counts, v * (size - 1))) != old:
+                    gain = payoffs[met, old] - payoffs[met, met]
+                    for other in range(n):
+                        gain += (payoffs[met, other] - payoffs[old, other]) * counts[other]
+                    new = met if copies * (1 + np.exp(-selection * gain / (size - 1))) < 1 else old
+                counts[new] += 1
+            ends[run] = counts / size
+        return ends
+
+    return run_all

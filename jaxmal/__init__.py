@@ -3,13 +3,16 @@
 import importlib
 from typing import Any
 
-from jaxmal import dynamics, games, learners
+from jaxmal import dynamics, games, learners, populations
 from jaxmal.analysis.basins.attractors import basins
 from jaxmal.analysis.basins.lyapunov import lyapunov_exponents
 from jaxmal.analysis.basins.separatrix import basin_boundary
 from jaxmal.analysis.cells.boundaries import cell_boundaries
 from jaxmal.analysis.cells.listing import cells
 from jaxmal.analysis.cells.nearest import nearest_boundary
+from jaxmal.analysis.chance.alpha_rank import alpha_rank
+from jaxmal.analysis.chance.fixation import fixation
+from jaxmal.analysis.chance.long_run import long_run
 from jaxmal.analysis.equilibria.nash import nash_equilibria, pure_equilibria
 from jaxmal.analysis.equilibria.regret import best_response, regret
 from jaxmal.analysis.rest_points.continuation import continuation
@@ -33,12 +36,17 @@ from jaxmal.run.likelihood import log_likelihood
 from jaxmal.run.rollout import rollout
 from jaxmal.run.simulate import simulate
 from jaxmal.run.solve import solve, vector_field
-from jaxmal.run.stopping import StableGreedy
+from jaxmal.run.stopping import Fixation, StableGreedy
 from jaxmal.run.sweep import sweep
 from jaxmal.run.trajectory import QValues, Trajectory
 
 __all__ = [
+    "Fixation",
     "Game",
+    "alpha_rank",
+    "fixation",
+    "long_run",
+    "populations",
     "GroupGame",
     "MarkovGame",
     "NetworkGame",

@@ -20,10 +20,13 @@ from jaxmal.games.chains import restart_rate
 from jaxmal.games.play import Play
 from jaxmal.learners.base import Learner, Transition
 from jaxmal.learners.rule import Legal, Memory, is_change
+from jaxmal.populations.processes import Process
 
 
 class MeanField(Model):
     """`Δm[s] = π[s] E[update(m[s], transition)]`: a learner's expected change of memory per step.
+
+    For a finite population it is the gradient of selection: the expected change of the shares per step.
 
     `iterate` gives that difference equation and `solve` its continuous-time limit; both count time in steps. Where the
     policy jumps, as under `EpsilonGreedy`, `solve` takes fixed steps of `resolution` / learning rate.
@@ -35,12 +38,12 @@ class MeanField(Model):
     has_difference_equation: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.learner, Learner):
+        if not isinstance(self.learner, Learner | Process):
             raise TypeError(
                 f"MeanField needs a learner, but got a {type(self.learner).__name__}. "
                 "To give each player its own, pass a tuple of MeanFields to solve or iterate."
             )
-        reason = (
+        reason = isinstance(self.learner, Learner) and (
             self.learner.no_mean_field
             or "it draws random numbers of its own" * bool(self.learner.random_numbers)
             or "its updates of other states depend on the order of the visits" * bool(self.learner.update_all)
@@ -53,6 +56,8 @@ class MeanField(Model):
         yield positive("resolution", self.resolution)
 
     def game_requirements(self, game: Game, player: int) -> Iterable[Requirement]:
+        if isinstance(self.learner, Process) and game.players:
+            raise ValueError("Imitation on a network has no mean field, because neighbours' actions are correlated.")
         return self.learner.game_requirements(game, player)
 
     @property
@@ -90,22 +95,25 @@ class MeanField(Model):
         return self.learner.sample_calls(game, player, step)
 
     def in_continuous_time(self) -> Model:
-        return _Multiplicative(self) if self.learner.multiplicative else self
+        return _Multiplicative(self) if getattr(self.learner, "multiplicative", False) else self
 
     def motion(self, memory: Memory, play: Play, player: int, time: Array) -> Memory:
         changes = self.mean_changes(memory, play.policy[player], play, player, time)
         return jax.tree.map(jnp.multiply, _by_visits(play, player, changes), changes)
 
     def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
+        if not self.keeps_q:
+            changes = self.mean_changes(memory, play.policy[player], play, player, time)
+            return _by_visits(play, player, changes), changes
         # The floor lets an action of probability 0 show its mean update.
-        x = play.policy[player] + self.keeps_q * restart_rate(play.policy[player])
+        x = play.policy[player] + restart_rate(play.policy[player])
         changes = self.mean_changes(memory, x, play, player, time)
 
         def share(change: Array | None, by_action: Any) -> Array | None:
             """The chance of the action, for entries that only their own action updates."""
             if change is None:
                 return None
-            if not self.keeps_q or change.shape != x.shape or is_change(by_action):
+            if change.shape != x.shape or is_change(by_action):
                 return jnp.ones_like(change)
             return jnp.where(jnp.where(jnp.eye(len(by_action), dtype=bool), 0, by_action).any(), 1, x)
 
@@ -119,6 +127,8 @@ class MeanField(Model):
 
     def mean_changes(self, memory: Memory, policy: Array, play: Play, player: int, time: Array) -> Memory:
         """The mean update in each state, given a visit to it."""
+        if isinstance(self.learner, Process):
+            return self.learner.mean_change(policy[0], play.game)[None]
         game, legal = play.game, play.game.legal_actions(player)
         feedback = self.learner.mean_feedback(play, player)
 

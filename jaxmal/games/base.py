@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmal.core.arrays import mean_over_actions
+from jaxmal.core.arrays import einsum, mean_over_actions, normalise
 from jaxmal.core.axes import Module, Shape, batch_shape, batch_shapes, over_batch
 from jaxmal.core.checks import Requirement, as_count, as_real, enforce, within
 from jaxmal.core.tables import row
@@ -107,6 +107,17 @@ class Game(Module):
                 "payoff_distribution(self, policy). simulate works without it."
             )
         return ((jnp.ones(1), self.expected_payoffs(policy)[0][None]),)
+
+    def payoffs_among(self, counts: Float[Array, " kinds"], size: int, kinds: Any = None) -> Float[Array, " kinds"]:
+        """Among so many members, who do not meet themselves. `kinds` lists the actions that are counted."""
+        used = jnp.eye(*self.num_actions) if kinds is None else jax.nn.one_hot(kinds, *self.num_actions)
+        others = normalise(einsum("ak,kb->ab", jnp.maximum(counts - jnp.eye(len(counts)), 0), used))
+        payoffs = jax.vmap(lambda shares: self.expected_payoffs((shares,))[0])(others)
+        return jnp.where(used > 0, payoffs, 0).sum(-1)
+
+    def check_population(self, size: int) -> None:
+        if not self.is_population:
+            raise TypeError(f"A finite population plays a PopulationGame or a GroupGame, not a {type(self).__name__}.")
 
     def reward_bounds(self, player: int) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The lowest and the highest reward. Without a table, the default looks only at some policies."""

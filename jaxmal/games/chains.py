@@ -7,6 +7,7 @@ reducible chains keep all their digits.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,10 +58,11 @@ def accumulate(
     return _eliminate(rows, states, leak)[:, states + 1 :]
 
 
-def solver(chain: Float[Array, "states states"], leak: Array | float, signed: bool = False) -> Callable[[Array], Array]:
+def solver(chain: Float[Array, "states states"], leak: Any, signed: bool = False) -> Callable[[Array], Array]:
     """`accumulate`, as a function of the rewards. States go in blocks, so that most of the work is matrix products.
 
-    For `signed` rewards that cancel in the long run it uses no inverse, whose huge entries would each round apart.
+    The `leak` may be a column, with one for each state. For `signed` rewards that cancel in the long run it uses no
+    inverse, whose huge entries would each round apart.
     """
     leaks = jnp.full((len(chain), 1), leak, chain.dtype)
     return _in_blocks(chain, leaks, max(_BLOCK, math.ceil(len(chain) / 8)), signed)

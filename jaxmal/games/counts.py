@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.special import gammaln
 
+from jaxmal.core.arrays import normalise
 from jaxmal.core.tables import rows_of
 
 
@@ -37,15 +38,10 @@ def index_of_counts(counts: Int[Array, "... actions"], members: int) -> Int[Arra
     return index
 
 
-def _product(weights: Float[Array, "actions members+1"]) -> Float[Array, " ways"]:
-    """Of each action's weight for its count, normalised. The sum is constant, so it has no derivative."""
+def _products(weights: Float[Array, "actions members+1"]) -> Float[Array, " ways"]:
+    """Of each action's weight for its count."""
     counts = all_counts(weights.shape[1] - 1, len(weights))
-    chances = functools.reduce(jnp.multiply, map(rows_of, weights, map(jnp.asarray, counts.T)))
-    return chances * jax.lax.stop_gradient(1 / chances.sum())
-
-
-def _exp_below_one(logs: Float[Array, "actions members+1"]) -> Array:
-    return jnp.exp(logs - jax.lax.stop_gradient(logs.max(-1, keepdims=True)))
+    return functools.reduce(jnp.multiply, map(rows_of, weights, map(jnp.asarray, counts.T)))
 
 
 def multinomial(shares: Float[Array, " actions"], members: int) -> Float[Array, " ways"]:
@@ -53,4 +49,15 @@ def multinomial(shares: Float[Array, " actions"], members: int) -> Float[Array, 
     mean, k = members * shares[:, None], np.arange(members + 1)
     logs = np.maximum(k - 2, 0).astype(mean.dtype) * jnp.log(abs(mean) + jnp.finfo(mean.dtype).tiny ** 0.25)
     first = jnp.where(k == 0, 1, jnp.where(k == 1, mean, mean * jnp.where(k % 2 == 0, mean, abs(mean))))
-    return _product(first * _exp_below_one(logs - gammaln(k + 1).astype(mean.dtype)))
+    logs -= gammaln(k + 1).astype(mean.dtype)
+    chances = _products(first * jnp.exp(logs - jax.lax.stop_gradient(logs.max(-1, keepdims=True))))
+    return chances * jax.lax.stop_gradient(1 / chances.sum())
+
+
+def hypergeometric(counts: Float[Array, " actions"], total: int, members: int) -> Float[Array, " ways"]:
+    """Of drawing `members` from the `total`, without replacement. It is a polynomial, so counts need not be whole."""
+    k, share = np.arange(members), members / total
+    # Neither the share's powers nor the first factor change the chances. They keep the weights in range.
+    first = jax.lax.stop_gradient(jnp.exp(-share / 2 * counts[:, None]))
+    factors = (counts[:, None] - k.astype(counts.dtype)) * (share / (k + 1)).astype(counts.dtype)
+    return normalise(_products(jnp.cumprod(jnp.concatenate([first, factors], 1), 1)))

@@ -7,6 +7,7 @@ from jaxtyping import Int
 from scipy import sparse
 
 from jaxmal.core.checks import as_count, is_traced
+from jaxmal.core.tables import row
 
 Edges = Int[np.ndarray, "edges 2"]
 MAX_NODES = 10**8
@@ -84,8 +85,13 @@ class Ends(NamedTuple):
     index: Any  # type: ignore[assignment]  # In `edges.ravel()`.
     player: Any
     neighbour: Any
+    first: Any  # Where each player's begin, and then their number.
 
     @classmethod
-    def of(cls, edges: Edges) -> "Ends":
+    def of(cls, edges: Edges, players: int) -> "Ends":
         order = np.argsort(edges.ravel(), kind="stable").astype(np.int32)
-        return cls(order, edges.ravel()[order], edges.ravel()[order ^ 1])
+        first = np.searchsorted(own := edges.ravel()[order], np.arange(players + 1)).astype(np.int32)
+        return cls(order, own, edges.ravel()[order ^ 1], first)
+
+    def of_player(self, player: Any) -> tuple[Any, Any]:
+        return row(self.first, player), row(self.first, player + 1)

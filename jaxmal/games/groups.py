@@ -14,9 +14,11 @@ from jaxmal.core.axes import own_axes, replace
 from jaxmal.core.checks import Requirement, TooLargeError, as_count, as_real, is_traced, on_host
 from jaxmal.core.tables import row
 from jaxmal.games.base import Game, Policy
-from jaxmal.games.counts import all_counts, index_of_counts, multinomial, number_of_counts
+from jaxmal.games.counts import all_counts, hypergeometric, index_of_counts, multinomial, number_of_counts
 
 MAX_PAYOFFS = 10**7
+# The chances of larger groups in a finite population would overflow.
+MAX_IN_POPULATION = 1400
 
 
 class GroupGame(Game):
@@ -74,6 +76,19 @@ class GroupGame(Game):
 
     def expected_payoffs(self, policy: Policy) -> Policy:
         return (weighted_sum(*self.payoff_distribution(policy)[0]),)
+
+    def payoffs_among(self, counts: Float[Array, " kinds"], size: int, kinds: Any = None) -> Float[Array, " kinds"]:
+        payoffs, others = self.payoffs, self.size - 1
+        if kinds is not None:
+            ways = all_counts(others, len(counts))[..., None] * (kinds[:, None] == np.arange(payoffs.shape[-1]))
+            payoffs = payoffs[index_of_counts(ways.sum(1, dtype=np.int32), others)][:, kinds]
+        chances = jax.vmap(lambda own: hypergeometric(counts - own, size - 1, others))(jnp.eye(len(counts)))
+        return (chances * payoffs.T).sum(-1)
+
+    def check_population(self, size: int) -> None:
+        if self.size > min(size, MAX_IN_POPULATION):
+            most = f"the population has only {size:,}" if self.size > size else f"the limit is {MAX_IN_POPULATION:,}"
+            raise ValueError(f"A group has {self.size:,} members, but {most}.")
 
     @property
     def random_numbers(self) -> int:

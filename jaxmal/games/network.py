@@ -41,8 +41,7 @@ class NetworkGame(Game):
     payoffs: Float[Array, "... actions actions"] | None = eqx.field(metadata=own_axes(2))
     edge_payoffs: Float[Array, "... edges 2 actions actions"] | None = eqx.field(metadata=own_axes(4))
     edges: Int[Array, "edges 2"] = eqx.field(metadata=own_axes(2))
-    degrees: Int[Array, " players"] = eqx.field(metadata=own_axes(1))
-    # The ends of all edges, sorted by player, so that a sum over each one's edges goes through memory in order.
+    # The ends of all edges are sorted by player, so that a sum over each one's edges goes through memory in order.
     ends: Ends = eqx.field(metadata=own_axes(1))
     max_degree: int = eqx.field(static=True)
     average: bool = eqx.field(static=True)
@@ -67,9 +66,13 @@ class NetworkGame(Game):
             axes = f"(edges, 2, actions, actions), with {len(pairs)} edges" if leading else "(actions, actions)"
             raise ValueError(f"{self._argument} has shape {shape}, but needs to end in {axes}.")
         super().__init__(as_names("action_names", action_names, shape[-1]), players=players)
-        degrees = np.bincount(pairs.ravel(), minlength=players).astype(np.int32)
-        self.edges, self.degrees, self.ends = jax.tree.map(placed, (pairs, degrees, Ends.of(pairs)))
-        self.max_degree, self.average = int(degrees.max()), bool(average)
+        ends = Ends.of(pairs, players)
+        self.edges, self.ends = jax.tree.map(placed, (pairs, ends))
+        self.max_degree, self.average = int(np.diff(ends.first).max()), bool(average)
+
+    @property
+    def degrees(self) -> Int[Array, " players"]:
+        return jnp.diff(self.ends.first)
 
     @property
     def _argument(self) -> str:
@@ -91,12 +94,8 @@ class NetworkGame(Game):
         first, second = jnp.unstack(self.reward_arrays[0], axis=1)
         return rows_of(jax.lax.collapse(jnp.stack([first, second.mT], 1), 0, 2), self.ends.index)
 
-    def _bounds(self) -> Int[Array, " players+1"]:
-        """Where each player's ends begin."""
-        return jnp.cumsum(jnp.pad(self.degrees, (1, 0)), dtype=np.int32)
-
     def _total(self, terms: Float[Array, "#ends ..."]) -> Float[Array, "players ..."]:
-        total = jnp.zeros((len(self.degrees), *terms.shape[1:]), terms.dtype).at[self.ends.player]
+        total = jnp.zeros((len(self.ends.first) - 1, *terms.shape[1:]), terms.dtype).at[self.ends.player]
         return self._averaged(total.add(terms, indices_are_sorted=True, mode="clip", wrap_negative_indices=False))
 
     def _averaged(self, total: Float[Array, "players ..."]) -> Array:
@@ -109,26 +108,30 @@ class NetworkGame(Game):
         return (self._total(einsum("eab,eb->ea", self._tables(), met)),)
 
     def sample_by_row(self, policy: Policy, actions: tuple[Array, ...], random: Array) -> Callable[[int, Array], Array]:
-        (count,), tables, bounds = self.num_actions, self._tables(), self._bounds()
+        return lambda _, player: self.payoffs_of(player, actions[0])
+
+    def payoffs_of(self, player: Int[Array, ""], actions: Int[Array, " players"]) -> Float[Array, " actions"]:
+        """Against its neighbours' actions, at the cost of its own edges."""
+        (count,), array, (low, high) = self.num_actions, self.reward_arrays[0], self.ends.of_player(player)
 
         def add(end: Array, total: Array) -> Array:
-            met = row(actions[0], row(self.ends.neighbour, end)) == np.arange(count, dtype=np.int32)
-            return total + (met if self.payoffs is not None else jnp.where(met, row(tables, end), 0).sum(-1))
+            met = row(actions, row(self.ends.neighbour, end)) == np.arange(count, dtype=np.int32)
+            if self.payoffs is not None:
+                return total + met
+            table = row(jax.lax.collapse(array, 0, 2), index := row(self.ends.index, end))
+            return total + jnp.where(met, jnp.where(index % 2 == 0, table, table.T), 0).sum(-1)
 
-        def payoffs(_: int, index: Array) -> Array:
-            zeros = jnp.zeros(count, np.int32 if self.payoffs is not None else tables.dtype)
-            total = jax.lax.fori_loop(row(bounds, index), row(bounds, index + 1), add, zeros).astype(tables.dtype)
-            total = total if self.payoffs is None else (self.payoffs * total).sum(-1)
-            return total * row(self._averaged(jnp.ones(len(self.degrees))), index) if self.average else total
-
-        return payoffs
+        zeros = jnp.zeros(count, array.dtype if self.payoffs is None else np.int32)
+        total = jax.lax.fori_loop(low, high, add, zeros).astype(array.dtype)
+        total = total if self.payoffs is None else (self.payoffs * total).sum(-1)
+        return total * (1 / jnp.maximum(high - low, 1).astype(array.dtype)) if self.average else total
 
     def payoff_distribution(self, policy: Policy) -> tuple[tuple[Array, Array], ...]:
         (players, count), degree = policy[0].shape, self.max_degree
         what = "The table of each player's neighbours' joint actions, which a rule that is not linear in rewards needs,"
         check_size(what, players * count ** min(degree + 1, 64))
         # A missing neighbour takes its first action and pays nothing.
-        place = jnp.arange(len(self.ends.player)) - self._bounds()[self.ends.player], self.ends.player
+        place = jnp.arange(len(self.ends.player)) - self.ends.first[self.ends.player], self.ends.player
         chances = jnp.broadcast_to(jnp.eye(count)[0], (degree, players, count))
         chances = chances.at[place].set(rows_of(policy[0], self.ends.neighbour))
         tables = jnp.zeros((degree, players, count, count)).at[place].set(self._tables().mT)

@@ -98,6 +98,10 @@ class PopulationGame(_OneState):
     def seats(self) -> tuple[int, ...]:
         return (0, 0)
 
+    def payoffs_among(self, counts: Float[Array, " kinds"], size: int, kinds: Any = None) -> Float[Array, " kinds"]:
+        matrix = (self.payoffs[0] if kinds is None else self.payoffs[0][kinds][:, kinds]) * (1 / (size - 1))
+        return (matrix * counts).sum(-1) - (matrix * jnp.eye(len(counts))).sum(-1)
+
 
 class FitnessGame(Game):
     """What `PopulationGame.from_fitness` returns."""

@@ -1,11 +1,13 @@
 """Best replies and pure equilibria of the games in each state."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxmal.core.checks import is_traced
 from jaxmal.games.base import Game
 from jaxmal.games.play import outer
 
@@ -28,6 +30,13 @@ def is_symmetric(game: Game) -> bool:
         return game.is_population
     tables = [np.moveaxis(np.asarray(game.stage_rewards(k))[0], k, 0) for k in range(game.num_players)]
     return all(np.array_equal(table, tables[0]) for table in tables)
+
+
+def deviation_gains(game: Game, targets: np.ndarray) -> Any:
+    """In a normal form, what a player gains by each change of its action. `targets` lists those player by player."""
+    players = np.repeat(np.arange(game.num_players), [count - 1 for count in game.num_actions])
+    payoffs = (jnp if is_traced(game) else np).stack([array.ravel() for array in game.reward_arrays], -1)
+    return payoffs[targets, players] - payoffs[:, players]
 
 
 def reward_scales(game: Game) -> tuple[Float[Array, ""], ...]:

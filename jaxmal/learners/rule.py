@@ -192,6 +192,9 @@ class Rule(Parametrised):
         own = getattr(self, "discount", None)
         return () if own is None else (discount_factor("discount", own),)
 
+    def start_requirements(self, game: Game, name: str, start: Array) -> Iterable[Requirement]:
+        return ()
+
     def bind(self, game: Game, player: int) -> "Rule":
         """The rule as it plays one game: a `discount` field left at None takes the game's."""
         unset = hasattr(self, "discount") and vars(self)["discount"] is None

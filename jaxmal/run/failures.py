@@ -31,6 +31,9 @@ class Status(enum.IntEnum):
     NO_BOUNDARY = 12
     BAD_FORCE = 13
     NO_KEY = 14
+    UNDERFLOW = 15
+    REDUCIBLE = 16
+    TOO_WIDE = 17
 
 
 _REASONS = {
@@ -45,6 +48,9 @@ _REASONS = {
     Status.BAD_PLAY: "an observed action or state is not an index of its game",
     Status.BAD_FORCE: "a forced action is not a legal one",
     Status.NO_KEY: "it leaves its first state, a choice or a move to chance, which needs key=",
+    Status.UNDERFLOW: "its long run depends on chances of fixation below 1e-300; lower the selection or the size",
+    Status.REDUCIBLE: "its chain has several closed classes of states, so runs part for good and have no one spread",
+    Status.TOO_WIDE: "its predicted spread is too wide for probabilities, as where runs part at an unstable point",
     Status.NO_REST_POINT: "no rest point was found from its guess; try a closer one, or rest_points",
     Status.NO_BOUNDARY: "the search for its nearest boundary did not converge",
     Status.NO_DERIVATIVE: "its path has no derivative: it starts on a tie of Q-values, or meets two ties at once",
@@ -81,3 +87,12 @@ class Run(Job):
 
     def report(self, status: Int[np.ndarray, "*batch"]) -> None:
         raise RunError(f"{explanation(status)} With throw=False a failed run has NaN values and ok=False instead.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampled(Run):
+    def check_derivative(self, first: bool) -> None:
+        raise TypeError(
+            "simulate has no derivative, because it would leave out the effect on the sampled choices. "
+            "Differentiate dynamics.MeanField(learner) under solve or iterate instead."
+        )

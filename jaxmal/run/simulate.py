@@ -19,8 +19,10 @@ from jaxmal.core.checks import as_count
 from jaxmal.core.tables import with_row
 from jaxmal.games.base import Game
 from jaxmal.games.sampling import Sampler
-from jaxmal.run.failures import Run, then
+from jaxmal.populations.processes import Process
+from jaxmal.run.failures import Sampled, then
 from jaxmal.run.play.players import Index, Players
+from jaxmal.run.play.populations import Evolve
 from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform, uniforms
 from jaxmal.run.play.rounds import Round, sampling
 from jaxmal.run.play.together import Rows, play_together
@@ -51,14 +53,14 @@ def simulate(
     """Let real learners play. Each run's random numbers depend only on the key and on its index in the batch.
 
     Args:
-        learner: a rule from `jaxmal.learners`, or a tuple with one per player.
+        learner: a rule from `jaxmal.learners`, a tuple with one per player, or one of `jaxmal.populations`.
         start: a policy or `QValues` per player, or an earlier run's `.final`.
         save_every: the start and the last step are saved as well.
         runs: adds a first axis of this many repeats.
         record: also keep `.rewards` and `.frequencies`, the means between consecutive saves.
         trace: also keep `.states` and `.actions`, of every step.
         save: a function of one run's `Snapshot`, whose results are kept, in `.saved`, instead of the policies.
-        until: `StableGreedy(steps)`, or a function of one run's `Snapshot` that says at each save whether to stop.
+        until: `StableGreedy(steps)`, `Fixation()`, or a function that says of a saved `Snapshot` whether to stop.
         throw: if false, a failed run has NaN values and `ok` false instead of raising.
         dtype: the precision in which to compute. float32 is faster, and loses small changes and chances below 6e-8.
 
@@ -71,7 +73,13 @@ def simulate(
         (8, 101, 2)
     """
     dtype = as_dtype(dtype)
-    team = sampling(Team.of_learners(learner, game, dtype))
+    team = Team.of_learners(learner, game, dtype, processes=True)
+    if not (evolves := isinstance(team.rules[0], Process)):
+        team = sampling(team)
+    elif trace or (record and game.players) or team.rules[0].size > 1 / np.finfo(dtype).eps:
+        raise ValueError(
+            "A finite population has no trace, on a network no record, and in float32 at most 2²³ members."
+        )
     start, key = as_start(team, start), as_key(key)
     clock, batch = Steps.of(start, steps, save_every), batch_shape((team, start))
     padding = (1,) * (len(broadcast_batch([batch, key.shape])) - len(batch))
@@ -85,7 +93,9 @@ def simulate(
     more = record * math.prod(_counted(game)), (traced or 0) * (1 + 2 * _seats(game))
     check_fits(problem(np.broadcast_to(0, shape)), clock.saves, *more)
     inputs = problem(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
-    return trajectory(_Simulate(Stretches.of(inputs), bool(record), traced, dtype=dtype), inputs, clock.ts, throw)
+    options = Stretches.of(inputs), bool(record)
+    job = Evolve(*options, dtype=dtype) if evolves else _Simulate(*options, traced, dtype=dtype)
+    return trajectory(job, inputs, clock.ts, throw)
 
 
 def _seats(game: Game) -> int:
@@ -118,16 +128,10 @@ class _Play(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Simulate(Run):
+class _Simulate(Sampled):
     stretches: Stretches
     record: bool
     traced_steps: int | None
-
-    def check_derivative(self, first: bool) -> None:
-        raise TypeError(
-            "simulate has no derivative, because it would leave out the effect on the sampled choices. "
-            "Differentiate dynamics.MeanField(learner) under solve or iterate instead."
-        )
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
         problem = problem.as_meant()

@@ -63,6 +63,7 @@ def _requirements(team: Team, start: Start, name: str) -> Iterator[Requirement]:
             if rule.keeps_q
             else policy_requirements(team.game, name, player, array)
         )
+        yield from rule.start_requirements(team.game, f"{name}[{player}]", array)
 
 
 def first_step(start: Start) -> Any:

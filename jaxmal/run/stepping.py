@@ -122,10 +122,12 @@ def take_steps(
     advance: Callable[..., Any],
     observe: Callable[..., Any],
     mode: Mode,
+    unchanged: Any = None,
 ) -> Taken:
     """`advance(problem, state, step)` gives the next state and, if that is watched, whether a greedy action changed.
 
     `observe(problem, state, step)` gives the state to go on with, a dict of what to keep, and a status.
+    `unchanged` is the count of steps without a change to begin with; by default it is the start's.
     """
     clock: Steps = problem.clock
     first, zero = first_step(problem.start), jnp.int32(0)
@@ -155,7 +157,7 @@ def take_steps(
     if problem.stop is None:
         (last, status), kept = jax.lax.scan(until_save, (_Progress(zero, state, None), zero), indices)
         return Taken(last.state, kept, status, first + clock.count, None, {})
-    earlier = getattr(problem.start, "unchanged", None)
+    earlier = getattr(problem.start, "unchanged", None) if unchanged is None else unchanged
     left = problem.stop.patience - (0 if earlier is None else earlier) if watches_greedy(problem) else jnp.int32(1)
     carry = _Progress(zero, state, left), zero
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(until_save, carry, indices[0])[1])

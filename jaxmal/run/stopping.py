@@ -12,6 +12,7 @@ from jaxmal.core.checks import as_count
 from jaxmal.core.closures import Closure
 from jaxmal.learners.exploration import Greedy
 from jaxmal.learners.rule import Legal, Memory, Rule, over_rows
+from jaxmal.populations.processes import Process
 from jaxmal.run.saving import as_save
 from jaxmal.run.team import Memories, Team
 from jaxmal.run.trajectory import Snapshot
@@ -38,7 +39,19 @@ class StableGreedy:
         object.__setattr__(self, "steps", as_count("steps", self.steps, most=2**31 - 1))
 
 
-Until = StableGreedy | Callable[[Snapshot], Any] | None
+@dataclasses.dataclass(frozen=True)
+class Fixation:
+    """For `until=`: stop at the step at which all members of a finite population have the same action.
+
+    Example:
+        >>> process, game = jm.populations.Moran(10, 0.1), jm.PopulationGame([[4, 0], [3, 2]])
+        >>> run = jm.simulate(process, game, ([0.5, 0.5],), 10_000, key=jax.random.key(0), until=jm.Fixation())
+        >>> print(run.stopped, run.final.policy[0].max())
+        True 1.0
+    """
+
+
+Until = StableGreedy | Fixation | Callable[[Snapshot], Any] | None
 
 
 class Stop(NamedTuple):
@@ -49,8 +62,10 @@ class Stop(NamedTuple):
 
 
 def as_stop(team: Team, until: Until, dtype: np.dtype, sampled: bool) -> Stop | None:
-    if isinstance(until, StableGreedy):
-        return Stop(np.int32(until.steps), None)
+    if isinstance(until, StableGreedy | Fixation):
+        if isinstance(until, Fixation) != isinstance(team.rules[0], Process):
+            raise TypeError("until=Fixation() is for sampled finite populations, and StableGreedy for all other runs.")
+        return Stop(np.int32(getattr(until, "steps", 1)), None)
     if until is not None and not callable(until):
         raise TypeError(f"until is {until!r:.60}, but needs to be StableGreedy(steps) or a function of a snapshot.")
     if (test := as_save(team, until, dtype, sampled)) is None:

@@ -24,6 +24,7 @@ from jaxmal.games.play import Play
 from jaxmal.games.policies import check_game, one_per_player
 from jaxmal.learners.base import Learner
 from jaxmal.learners.rule import Memory, Rule, over_rows, value_of
+from jaxmal.populations.processes import Process
 from jaxmal.run.trajectory import QTables
 from jaxmal.run.user_code import Code, code_of, with_present_schedules
 
@@ -51,10 +52,10 @@ class Team:
     for_jacobians: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def of_learners(cls, learner: Any, game: Any, dtype: DTypeLike = np.float64) -> Self:
+    def of_learners(cls, learner: Any, game: Any, dtype: DTypeLike = np.float64, processes: bool = False) -> Self:
         rules = _per_player("learner", learner, check_game(game))
         for rule in rules:
-            if not isinstance(rule, Learner):
+            if not isinstance(rule, Learner | Process if processes else Learner):
                 advice = "; run a deterministic model with solve or iterate" * isinstance(rule, Model)
                 raise TypeError(f"learner needs to be a rule from jaxmal.learners, but is {_described(rule)}{advice}.")
         return cls(rules, game)._checked(np.dtype(dtype))
@@ -65,7 +66,7 @@ class Team:
         rules = tuple(MeanField(rule) if isinstance(rule, Learner) and not rule.learns else rule for rule in rules)
         for rule in rules:
             if not isinstance(rule, Model):
-                advice = "; wrap it in dynamics.MeanField, or use simulate" * isinstance(rule, Learner)
+                advice = "; wrap it in dynamics.MeanField, or use simulate" * isinstance(rule, Learner | Process)
                 raise TypeError(
                     f"dynamics needs to be a model from jaxmal.dynamics, but is {_described(rule)}{advice}."
                 )

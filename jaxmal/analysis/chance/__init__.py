@@ -1,0 +1,1 @@
+"""What chance adds: fixation and the long run of finite populations, α-rank, and the spread of learners."""
