@@ -326,7 +326,7 @@ def fermi(n):
         action, total = 0, 0.0
         for other in range(n - 1):
             total += counts[other]
-            action += total <= rank
+            action += np.int64(total <= rank)
         return action
 
     @threaded
@@ -337,11 +337,11 @@ def fermi(n):
             for _ in range(steps):
                 seed, u, v = _random(seed)
                 seed, mutates, copies = _random(seed)
-                new = old = member(counts, u * size)
+                old = member(counts, u * size)
                 counts[old] -= 1
-                if mutates < mutation:
-                    new = (old + 1 + int(v * (n - 1))) % n
-                elif (met := member(counts, v * (size - 1))) != old:
+                new = (old + 1 + int(v * (n - 1))) % n if mutates < mutation else member(counts, v * (size - 1))
+                if mutates >= mutation and new != old:
+                    met = new
                     gain = payoffs[met, old] - payoffs[met, met]
                     for other in range(n):
                         gain += (payoffs[met, other] - payoffs[old, other]) * counts[other]

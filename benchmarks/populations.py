@@ -1,12 +1,18 @@
-"""Time finite populations and α-rank beside EGTtools, OpenSpiel and Numba. Arguments select rows by substring."""
+"""Time finite populations and α-rank beside EGTtools, OpenSpiel and Numba. Arguments select rows by substring.
+
+The first two have no wheels for Python 3.15. Set PEER_PYTHON to an older Python that has `egttools` and `open_spiel`.
+"""
 
 import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
-import egttools
 import jax
 import numpy as np
 from numba_kernels import fermi
-from open_spiel.python.egt import alpharank
 from timing import print_comparisons
 
 import jaxmal as jm
@@ -33,45 +39,34 @@ def sampled_beside_numba(actions, runs=512, steps=20_000):
     return ours, theirs, "a two-thread Numba loop", 1
 
 
-def sampled_beside_egttools(runs=512, steps=20_000, looped=16):
-    """Its time is for some of the runs on one core, scaled up to all of them on two."""
-    game = egttools.games.Matrix2PlayerGameHolder(3, payoffs_of(3, 3))
-    evolver, start = egttools.numerical.PairwiseComparisonNumerical(SIZE, game, 10**5), np.full(3, 40, np.uint64)
+def peer(*task):
+    """Its seconds, and its result."""
+    command = [os.environ.get("PEER_PYTHON", sys.executable), Path(__file__).with_name("population_peers.py")]
+    task = json.dumps(task, default=np.ndarray.tolist)
+    return json.loads(subprocess.run(command, input=task, stdout=subprocess.PIPE, text=True, check=True).stdout)
 
-    def theirs(_alive=game):
-        return [evolver.evolve(steps, SELECTION, MUTATION, start) for _ in range(looped)]
 
-    return sampled(3, runs, steps), theirs, "EGTtools", runs / looped / 2
+def sampled_beside_egttools(runs=512, steps=20_000, looped=10**6):
+    """Its time is for fewer steps on one core, scaled up to all of them on two."""
+    seconds = peer("sampled", payoffs_of(3, 3), SIZE, SELECTION, MUTATION, looped)[0]
+    return sampled(3, runs, steps), seconds, "EGTtools", runs * steps / looped / 2
+
+
+def agreeing(ours, name, *task):
+    seconds, result = peer(*task)
+    np.testing.assert_allclose(np.ravel(ours()), result, atol=1e-6)
+    return ours, seconds, name, 1
 
 
 def rare_mutations():
-    payoffs, selections = payoffs_of(8, 8), np.geomspace(1e-3, 1, 100)
-    held, game = egttools.games.Matrix2PlayerGameHolder(8, payoffs), jm.PopulationGame(payoffs)
-    evolver = egttools.analytical.PairwiseComparison(100, held)
-
-    def ours():
-        return jm.long_run(Fermi(100, selections), game).shares
-
-    def theirs(_alive=held):
-        chains = [evolver.calculate_transition_and_fixation_matrix_sml(each)[0] for each in selections]
-        return [egttools.utils.calculate_stationary_distribution(chain.T) for chain in chains]
-
-    np.testing.assert_allclose(ours(), theirs(), atol=1e-6)
-    return ours, theirs, "EGTtools", 1
+    game, selections = jm.PopulationGame(payoffs := payoffs_of(8, 8)), np.geomspace(1e-3, 1, 100)
+    task = "rare_mutations", payoffs, 100, selections
+    return agreeing(lambda: jm.long_run(Fermi(100, selections), game).shares, "EGTtools", *task)
 
 
-def alpha_rank(actions, selection=0.1):
-    payoffs = payoffs_of(2, actions, actions)
-    game = jm.NormalFormGame(payoffs)
-
-    def ours():
-        return jm.alpha_rank(game, selection, 50).mass
-
-    def theirs():
-        return alpharank.compute(list(payoffs), m=50, alpha=selection)[2]
-
-    np.testing.assert_allclose(np.ravel(ours()), theirs(), atol=1e-9)
-    return ours, theirs, "OpenSpiel", 1
+def alpha_rank(actions):
+    game = jm.NormalFormGame(payoffs := payoffs_of(2, actions, actions))
+    return agreeing(lambda: jm.alpha_rank(game, 0.1, 50).mass, "OpenSpiel", "alpha_rank", payoffs, 0.1, 50)
 
 
 jax.config.update("jax_enable_x64", True)

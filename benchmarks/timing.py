@@ -26,12 +26,12 @@ def best_of(contenders, rounds=5):
 
 
 def print_comparisons(tasks):
-    """A task gives our call, the alternative, its name, and a factor on its time. Arguments select by substring."""
+    """A task gives our call, the alternative or its seconds, its name, and a factor on its time."""
     print("| Task | jaxmal | Alternative | Its time over ours |\n|---|---|---|---|")
     for name, task in tasks.items():
         if any(word in name for word in sys.argv[1:] or [""]):
             ours, theirs, alternative, scale = task()
-            times = best_of({"ours": ours, "theirs": theirs}, 4)
+            times = {"theirs": theirs} | best_of({"ours": ours} | ({"theirs": theirs} if callable(theirs) else {}), 4)
             print(
                 f"| {name} | {times['ours'] * 1e3:,.{int(times['ours'] < 0.01)}f} ms | {alternative} "
                 f"| {scale * times['theirs'] / times['ours']:.3g}× |",

@@ -62,7 +62,10 @@ def ctrl_c():
         assert {frame.f_code.co_name for frame in frames} == {"_serve"}
         return seen
 
-    return interrupt
+    # A shell's background job ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield interrupt
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

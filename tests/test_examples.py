@@ -25,10 +25,12 @@ EXPECTED = {
     "collusion": (r"32 of 32 runs(?s:.*)monopoly: 0\.[5-8]\d\d ±(?s:.*)falls from 1\.[67]\d to 1\.[56]", 1),
     "cooperation_sweep": ("", 1),
     "design_by_gradient": (r"Before.* 0\.[0-5]\d*\nAfter.* (0\.[89]|1\.0)", 0),
+    "finite_population": (r"231 states(?s:.*)at most 0\.0[01]", 1),
     "fit_learner": (r"rate 0\.1[3-6].*temperature 0\.[78]", 0),
     "many_states": (r"\d+ cells", 1),
     "network_convergence": (r"ring: 9 of 9(?s:.*)complete graph: 9 of 9", 1),
     "opponent_shaping": (r"Naive learners earn -(1\.9|2\.0).*\nAware learners earn -1\.[0-3]", 0),
+    "predicted_spread": (r"spread 0\.0(29|3[0-5]); the prediction is 0\.032", 1),
     "rank_models": (r"worst\nMeanField", 0),
 }
 
@@ -58,13 +60,15 @@ def test_page(page, tmp_path, monkeypatch, capsys, float32):
 
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text("utf-8") + (ROOT / "docs" / "models.md").read_text("utf-8")
-    public = [name for module in (jm, jm.games, jm.learners, jm.dynamics, jm.plot) for name in module.__all__]
+    public = [
+        name for module in (jm, jm.games, jm.learners, jm.dynamics, jm.populations, jm.plot) for name in module.__all__
+    ]
     assert [name for name in public if not re.search(rf"`[^`]*\b{name}\b[^`]*`", page)] == []
 
 
 def test_importing_loads_no_plotting_and_changes_no_setting():
     code = "import sys, jax; before = dict(jax.config.values); import jaxmal; "
-    code += "assert not {'matplotlib', 'pandas', 'xarray'} & set(sys.modules); "
+    code += "assert not {'matplotlib', 'pandas', 'scipy.stats', 'xarray'} & set(sys.modules); "
     code += "assert before.items() <= jax.config.values.items()"
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -72,7 +76,9 @@ def test_importing_loads_no_plotting_and_changes_no_setting():
 def test_the_examples_in_docstrings(float32):
     runner, names = doctest.DocTestRunner(), {"jax": jax, "jnp": jax.numpy, "jm": jm}
     public = [
-        getattr(each, name) for each in (jm, jm.games, jm.learners, jm.dynamics, jm.plot) for name in each.__all__
+        getattr(each, name)
+        for each in (jm, jm.games, jm.learners, jm.dynamics, jm.populations, jm.plot)
+        for name in each.__all__
     ]
     for thing in [*public, jm.PopulationGame.from_fitness]:
         for example in doctest.DocTestFinder(recurse=False).find(thing, "example", globs=names):

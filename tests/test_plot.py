@@ -96,3 +96,28 @@ def test_a_ring_is_drawn_as_a_circle_in_the_colours_of_its_policy(players):
     path = jm.solve(Replicator(), game, policy, [0, 1])
     close(plot.policies(path, player=7).lines[0].get_ydata(), path.policy[0][:, 7, 0], 0)
     close(plot.paths(path).collections[0].get_segments()[0], path.policy[0][:, :2, 0], 0)
+
+
+def test_the_predicted_band_lies_over_the_real_one():
+    learner, game = jm.learners.QLearning(0.01, jm.learners.Boltzmann(1.0)), jm.games.matching_pennies()
+    start = [jm.QValues([0.5, 0.0])] * 2
+    runs = jm.simulate(learner, game, start, 200, key=KEY, runs=4000, save_every=100)
+    predicted = jm.fluctuations(learner, game, start, runs.ts)
+    for draw, real in (plot.q_values, runs.q), (plot.policies, runs.policy):
+        band = [line.get_ydata() for line in draw(predicted, runs).lines if line.get_linestyle() == ":"][:2]
+        close(band, np.quantile(real[0][..., 0], [0.9, 0.1], 0), 0.01)
+
+
+def test_figures_of_finite_populations():
+    game, process = jm.PopulationGame([[3, 0, 3], [5, 1, 1], [3, 1, 3]]), jm.populations.Fermi(20, 1.0, 0.05)
+    ax = plot.invasions(process, game)
+    chances = jm.fixation(process, game)
+    assert [each.get_text() for each in ax.texts[:2]] == [f"{20 * chances[pair]:.3g}×" for pair in [(0, 1), (1, 2)]]
+    assert len(ax.patches) == 2 and {line.get_linestyle() for line in ax.lines} == {"--"}
+    result = jm.long_run(process, game)
+    close(plot.long_run(result).collections[0].get_array().max(), result.probability.max(), 0)
+    result = jm.long_run(process, jm.games.volunteers_dilemma())
+    close(
+        plot.long_run(result).lines[0].get_xydata(), np.column_stack([result.states[:, 0] / 20, result.probability]), 0
+    )
+    assert legend(plot.alpha_rank(jm.alpha_rank(jm.games.prisoners_dilemma(), [1, 0.01], 20)))[0] == "(D, D)"

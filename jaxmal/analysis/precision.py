@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,9 +14,6 @@ from jaxmal.core.checks import is_traced, real_dtype
 from jaxmal.core.placement import on_the_cpu
 from jaxmal.games.base import Game
 from jaxmal.learners.rule import Rule
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _DENOMINATORS = np.array([*range(1, 101), 1e3, 1e4])
 _MOST_RECOVERED = 20_000
@@ -55,7 +52,7 @@ def _narrowed(value: Any, dtype: np.dtype) -> Any:
     return value
 
 
-def in_float64(analysis: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def in_float64[**Arguments, Result](analysis: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(analysis)
     def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         if is_traced((arguments, options)):

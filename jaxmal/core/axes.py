@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
 Shape = tuple[int, ...]
-Kind = TypeVar("Kind")
 
 
 def flatten(tree: Any, is_leaf: Any = None) -> tuple[list[Any], Any]:
@@ -49,7 +48,7 @@ class Module(eqx.Module):
     __getattribute__ = object.__getattribute__
 
 
-def record(cls: type[Kind]) -> type[Kind]:
+def record[Kind](cls: type[Kind]) -> type[Kind]:
     """Registers a dataclass as a pytree. One that every call builds is ten times cheaper so than as a module."""
     return jax.tree_util.register_dataclass(cls)
 

@@ -110,7 +110,7 @@ class Game(Module):
 
     def payoffs_among(self, counts: Float[Array, " kinds"], size: int, kinds: Any = None) -> Float[Array, " kinds"]:
         """Among so many members, who do not meet themselves. `kinds` lists the actions that are counted."""
-        used = jnp.eye(*self.num_actions) if kinds is None else jax.nn.one_hot(kinds, *self.num_actions)
+        used = jnp.eye(self.num_actions[0]) if kinds is None else jax.nn.one_hot(kinds, *self.num_actions)
         others = normalise(einsum("ak,kb->ab", jnp.maximum(counts - jnp.eye(len(counts)), 0), used))
         payoffs = jax.vmap(lambda shares: self.expected_payoffs((shares,))[0])(others)
         return jnp.where(used > 0, payoffs, 0).sum(-1)

@@ -86,3 +86,38 @@ def _by_observation(play: Play, player: int, cases: Cases) -> Cases:
     check_size("The table of outcomes by observation, which this mean field needs,", chance.size)
     known = jax.tree.map(lambda table: table[..., None], cases)._replace(chance=chance, following=following)
     return jax.tree.map(lambda table: jax.lax.collapse(jnp.broadcast_to(table, chance.shape).swapaxes(1, 2), 2), known)
+
+
+class Steps(NamedTuple):
+    """All that can happen in one step, to all players at once. Arrays begin with the axes `(states, steps)`."""
+
+    chance: Array  # Given the state.
+    following: Array
+    actions: Any
+    own: tuple[Array, ...]
+    rewards: tuple[Array, ...]
+    payoffs: tuple[Array, ...]  # With an axis for the player's actions.
+
+
+def all_steps(play: Play) -> Steps:
+    """In a game with a table, or of one population."""
+    game, players = play.game, range(play.game.num_players)
+    if game.has_table:
+        chance, following = game.outcomes()
+        chance = play.chance()[..., None] * chance
+        own = tuple(np.indices(chance.shape, np.int32, sparse=True)[1:-1])
+        rewards = tuple(map(game.outcome_rewards, players))
+        payoffs = [jnp.expand_dims(jnp.moveaxis(game.stage_rewards(k), 1 + k, -1), (1 + k, -2)) for k in players]
+    else:
+        (chance, table), following = play.payoff_distribution(0), jnp.int32(0)
+        chance, own = (
+            play.policy[0][..., None] * chance[:, None],
+            (np.arange(table.shape[-1], dtype=np.int32)[:, None],),
+        )
+        rewards, payoffs = (table.mT,), [table[:, None]]
+
+    def listed(table: Any, *trailing: int) -> Array:
+        return jnp.broadcast_to(table, chance.shape + trailing).reshape(len(chance), -1, *trailing)
+
+    arrays = jax.tree.map(listed, (chance, following, joint_action(game, own), own, rewards))
+    return Steps(*arrays, tuple(map(listed, payoffs, game.num_actions)))  # type: ignore[call-arg]

@@ -19,6 +19,8 @@ from jaxmal.games.counts import all_counts, hypergeometric, index_of_counts, mul
 MAX_PAYOFFS = 10**7
 # The chances of larger groups in a finite population would overflow.
 MAX_IN_POPULATION = 1400
+# From a payoff that is written with `if` or with NumPy.
+_NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError
 
 
 class GroupGame(Game):
@@ -111,7 +113,6 @@ def _tabulated(payoff: Callable[[Array], Any], counts: np.ndarray) -> Float[Arra
 
     try:
         return jax.jit(jax.vmap(one, out_axes=-2))(counts)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        # It is written with `if` or with NumPy, which need the counts' values.
+    except _NEEDS_VALUES:
         rows = [one(others) for others in counts.astype(int)]
         return as_real("payoffs", (jnp if is_traced(rows) else np).stack(rows, -2))

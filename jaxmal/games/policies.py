@@ -1,5 +1,7 @@
 """Checking policies, and making them: uniform, random or on a grid."""
 
+__lazy_modules__ = ["scipy.stats.qmc"]
+
 import functools
 import itertools
 import math
@@ -10,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
+from scipy.stats.qmc import Sobol
 
 from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import Ranked, batch_shape, over_batch
@@ -160,9 +163,7 @@ def policy_from_cube(game: Game, point: Float[Array, " dimensions"]) -> Policy:
 
 def sobol_points(count: int, dimensions: int) -> np.ndarray:
     """A fixed quasi-random sample of the open unit cube."""
-    from scipy.stats import qmc  # Takes half a second to import.
-
-    points = qmc.Sobol(max(dimensions, 1), seed=0).random_base2(math.ceil(math.log2(count)))
+    points = Sobol(max(dimensions, 1), seed=0).random_base2(math.ceil(math.log2(count)))
     return np.clip(points[:count, :dimensions], 1e-7, 1 - 1e-7)
 
 

@@ -6,18 +6,22 @@ from jaxmal.plot.networks import network
 from jaxmal.plot.parameters import bifurcation, heat_map
 from jaxmal.plot.planes import simplex, square
 from jaxmal.plot.points import paths, rest_points
+from jaxmal.plot.populations import alpha_rank, invasions, long_run
 from jaxmal.plot.regions import basin_map, cell_map
 from jaxmal.plot.series import policies, q_plane, q_values
 from jaxmal.plot.style import COLOURS
 
 __all__ = [
     "COLOURS",
+    "alpha_rank",
     "animate",
     "basin_map",
     "bifurcation",
     "cell_map",
     "direction_field",
     "heat_map",
+    "invasions",
+    "long_run",
     "network",
     "paths",
     "phase_line",

@@ -5,12 +5,18 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxmal.analysis.chance.fluctuations import Fluctuations
+from jaxmal.core.axes import replace
 from jaxmal.plot.planes import Coordinate, State
 from jaxmal.plot.points import draw_lines, saved_policy
 from jaxmal.plot.style import axes, colour, legend_entry, text
 from jaxmal.run.trajectory import Trajectory
 
+Model = Trajectory | Fluctuations | None
+
 _MOST_MARKS = 60
+# A tenth of a normal distribution lies beyond so many standard deviations.
+_TENTH = 1.2816
 
 
 def _series(trajectory: Trajectory, name: str, player: int | str, state: State) -> np.ndarray:
@@ -24,8 +30,13 @@ def _series(trajectory: Trajectory, name: str, player: int | str, state: State) 
 
 
 def _over_time(
-    name: str, model: Trajectory | None, learners: Trajectory | None, player: int | str, state: State, ax: Axes | None
+    name: str, given: Model, learners: Trajectory | None, player: int | str, state: State, ax: Axes | None
 ) -> Axes:
+    model, spread = (
+        (given.mean, given.std if name == "q" else given.policy_std)
+        if isinstance(given, Fluctuations)
+        else (given, None)
+    )
     shown = model or learners
     if shown is None:
         raise ValueError("There is nothing to draw; pass a model's trajectory, learners', or both.")
@@ -42,9 +53,17 @@ def _over_time(
             ax.plot(learners.ts, runs.mean(0), "--", color=colour(action), linewidth=1.1)
         if model is not None:
             ax.plot(model.ts, _series(model, name, player, state)[..., action].T, color=colour(action), linewidth=1.4)
+        if model is not None and spread is not None:
+            mean, std = (
+                _series(each, name, player, state)[..., action] for each in (model, replace(model, **{name: spread}))
+            )
+            for side in _TENTH, -_TENTH:
+                ax.plot(model.ts, (mean + side * std).T, ":", color=colour(action), linewidth=1.2)
         legend_entry(ax, text(action_name), color=colour(action), linewidth=4)
     if model is not None and learners is not None:
         legend_entry(ax, "model", color="0.3")
+    if spread is not None:
+        legend_entry(ax, "predicted: 10–90%", color="0.3", linestyle=":")
     if learners is not None:
         ok = np.asarray(learners.ok)
         # The survivors' mean may be biased, so the figure has to say that it is one.
@@ -84,7 +103,7 @@ def _mark_crossings(ax: Axes, ts: np.ndarray, q: np.ndarray) -> None:
 
 
 def policies(
-    model: Trajectory | None = None,
+    model: Model = None,
     learners: Trajectory | None = None,
     *,
     player: int | str = 0,
@@ -96,7 +115,7 @@ def policies(
 
 
 def q_values(
-    model: Trajectory | None = None,
+    model: Model = None,
     learners: Trajectory | None = None,
     *,
     player: int | str = 0,

@@ -47,7 +47,7 @@ class Process(Rule):
         return (flow.sum(0) - flow.sum(1)) * (1 if self.generational else 1 / self.size)
 
     def requirements(self) -> Iterator[Requirement]:
-        yield within("selection", self.selection, 0, np.finfo(np.float32).max, "needs to be finite and at least 0")
+        yield within("selection", self.selection, 0, 1e30, "needs to be finite and at least 0")
         yield within("mutation", self.mutation, 0, 1)
 
     def game_requirements(self, game: Game, player: int) -> Iterable[Requirement]:

@@ -78,7 +78,7 @@ def solve(
     dtype = as_dtype(dtype)
     team = Team.of_models(dynamics, game, dtype).for_solve()
     job = _Solve(*_method(team, solver or _DEFAULT_SOLVER, adjoint), dtype=dtype)
-    ts = _as_times(ts, backwards=job.stepper is Smooth)
+    ts = as_times(ts, backwards=job.stepper is Smooth)
     limits = _limits(
         rtol, atol, (10**9 if job.stepper is Sliding else 10**6) if max_steps is None else max_steps, dtype
     )
@@ -128,7 +128,7 @@ class _Solve(Run):
         status = then(status, (ordered, Status.BAD_TIMES))
         if mode != Mode.PLAIN:
             team.at(ts[0]).refuse_unmarked_jumps(memories)
-            team = _without_moving_jumps(team)
+            team = without_moving_jumps(team)
             status = then(status, (~moves_off_a_tie(team, memories), Status.NO_DERIVATIVE))
         flow, y = Flow.of(team, memories, ts[0], direction, problem.options)
         if mode != Mode.PLAIN and _jumps_in_time(team):
@@ -159,7 +159,7 @@ def _jumps_in_time(team: Team) -> bool:
     return team.reads_time or dependence(team.scheduled, jnp.zeros(())) == Dependence.JUMPS
 
 
-def _without_moving_jumps(team: Team) -> Team:
+def without_moving_jumps(team: Team) -> Team:
     """Refuses a derivative in a number that sets when a schedule jumps, since it would drop that time's motion."""
     reason = (
         "A schedule compares or rounds a value that is being differentiated, so the time of a jump may move, and the "
@@ -191,7 +191,7 @@ def _trimmed(switches: Switches) -> Switches:
     return Switches(switches.count, *jax.device_put([np.asarray(array)[kept] for array in switches[1:]]))
 
 
-def _as_times(ts: Any, backwards: bool) -> Any:
+def as_times(ts: Any, backwards: bool) -> Any:
     ts = as_numbers("ts", ts)
     if ts.ndim != 1 or len(ts) == 0:
         raise ValueError(

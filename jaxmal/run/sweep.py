@@ -1,15 +1,18 @@
 """A function of one parameter point, over a whole grid of them."""
 
+__lazy_modules__ = ["jaxmal.run.datasets", "xarray"]
+
 import dataclasses
 import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xarray
 from jax.experimental import checkify, multihost_utils
 from jaxtyping import Array, PRNGKeyArray
 
@@ -19,11 +22,9 @@ from jaxmal.core.axes import Whole
 from jaxmal.core.checks import WITHIN_SWEEP, real_dtype
 from jaxmal.core.fingerprints import Traced, is_key
 from jaxmal.core.tables import row
+from jaxmal.run.datasets import named_leaves, with_extra_axes
 from jaxmal.run.play.random import as_key
 from jaxmal.run.shielding import shielded
-
-if TYPE_CHECKING:
-    import xarray
 
 _MOST_POINTS = 2**31 - 1
 
@@ -41,10 +42,6 @@ def sweep(
         axes: each keyword's values, along the first axis of a list or an array.
         key: if given, the function also gets a `key`, which depends only on this one and on the point's index.
     """
-    import xarray  # Slow to import.
-
-    from jaxmal.run.datasets import named_leaves, with_extra_axes
-
     values = _as_axes(axes, key)
     shape = tuple(map(len, values.values()))
     total = math.prod(shape)

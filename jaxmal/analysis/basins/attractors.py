@@ -1,5 +1,7 @@
 """Which starts end up where."""
 
+__lazy_modules__ = ["scipy.stats"]
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 from scipy import sparse
+from scipy.stats import binomtest
 
 from jaxmal.analysis.basins.settling import Ends, Settler
 from jaxmal.analysis.memories import rates_and_discounts
@@ -80,8 +83,6 @@ def basins(
         key: for sampled learners.
         discrete: whether to study the map or the flow. By default a model is studied as it is defined.
     """
-    from scipy.stats import binomtest  # Takes half a second to import.
-
     rules = dynamics if isinstance(dynamics, tuple | list) else (dynamics,)
     if horizon is not None:
         enforce([positive("horizon", horizon)])

@@ -172,7 +172,7 @@ class Settler:
         return np.hstack([np.ones((len(arrays[0]), 1)), *gaps]).min(-1) < self.stillness
 
 
-def _unrest(team: Team, memories: Memories) -> tuple[Array, Array]:
+def _unrest(team: Team, memories: Memories) -> tuple[Array, ...]:
     """The greatest change on an update, and in a unit of time.
 
     That is of a probability, of a Q-value, or upwards of a logarithm. Other memory, such as a count, may grow for ever.

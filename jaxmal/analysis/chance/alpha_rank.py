@@ -72,10 +72,8 @@ def alpha_rank(game: Game, selection: Any, size: int) -> AlphaRank:
         The `.mass` of each joint action, which prints as a ranking.
 
     Example:
-        >>> print(jm.alpha_rank(jm.games.battle_of_the_sexes(), 0.1, 20))  # doctest: +ELLIPSIS
-        α-rank at selection 0.1
-           actions               mass
-        0  (...
+        >>> print(jm.alpha_rank(jm.games.stag_hunt(), 0.1, 20).mass.argmax())
+        3
     """
     process = Fermi(size, selection)
     if check_game(game).is_population:

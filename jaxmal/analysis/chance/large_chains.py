@@ -91,7 +91,7 @@ def _visits(jumps: Moves, kept: Mask, excursions: Callable[[Moves, Mask], Iterat
 
 
 def _sources(kept: Mask) -> Iterator[tuple[int, Logs]]:
-    for state in np.flatnonzero(kept):
+    for state in np.flatnonzero(kept).tolist():
         yield state, np.where(np.arange(len(kept)) == state, 0, NEVER)
 
 

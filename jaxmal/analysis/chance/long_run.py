@@ -136,7 +136,7 @@ def _whole_chain(team: Team) -> np.ndarray:
 
 def _by_generations(states: np.ndarray, offspring: np.ndarray) -> np.ndarray:
     logs = gammaln(states[0].sum() + 1) - gammaln(states + 1).sum(1) + xlogy(states, offspring[:, None]).sum(-1)
-    origin, target = np.int32(np.nonzero(np.isfinite(logs) & ~np.eye(len(states), dtype=bool)))
+    origin, target = np.array(np.nonzero(np.isfinite(logs) & ~np.eye(len(states), dtype=bool)), np.int32)
     # A trap is where the likeliest next states lead.
     uphill = target == logs.argmax(1)[origin]
     return stationary(Moves(origin, target, logs[origin, target], len(states)), uphill, True)

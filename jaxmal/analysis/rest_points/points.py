@@ -24,6 +24,7 @@ from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import Run, Status, then
 from jaxmal.run.saving import Problem
 from jaxmal.run.starts import as_start, begin
+from jaxmal.run.team import Memories, Team
 from jaxmal.run.trajectory import Labels, QValues
 
 
@@ -82,30 +83,33 @@ def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True
     return tuple(QValues(array) if rule.keeps_q else array for rule, array in zip(team.rules, arrays, strict=True))
 
 
+def root_near(team: Team, memories: Memories, mode: Mode) -> tuple[Memories, Array]:
+    """Also whether one was found."""
+    chart = Chart(*jax.lax.stop_gradient((team, memories)))
+
+    def phase(state: Any, iterations: Array) -> Any:
+        y, pace = state
+        root = chart.approach_rest(y, jnp.where(pace > 0, pace, 1), iterations)
+        return (root.polished() * chart.units, jnp.maximum(pace, chart.pace(*root.carried))), root
+
+    # One compiled loop measures the pace, searches, and checks the polished root.
+    (_, pace), roots = jax.lax.scan(phase, (chart.origin, jnp.zeros(())), jnp.array([0, 200, 0]))
+    root = take(roots, -1)
+    found = root.is_root() & chart.is_consistent(root.point * chart.units)
+    point, chart = root.point, Chart(team, memories)
+    if mode != Mode.PLAIN:
+        point = implicit(lambda u: chart.imbalance(u * chart.units, pace), point)
+    return chart.memories(point * chart.units), found
+
+
 @dataclasses.dataclass(frozen=True)
 class _Root(Run):
     def __call__(self, problem: Problem, mode: Mode) -> tuple[Any, Array]:
         team = problem.prepared().team
         memories, status = begin(team, problem.start, 0.0)
-        chart = Chart(*jax.lax.stop_gradient((team, memories)))
-
-        def phase(state: Any, iterations: Array) -> Any:
-            y, pace = state
-            root = chart.approach_rest(y, jnp.where(pace > 0, pace, 1), iterations)
-            return (root.polished() * chart.units, jnp.maximum(pace, chart.pace(*root.carried))), root
-
-        # One compiled loop measures the pace, searches, and checks the polished root.
-        (_, pace), roots = jax.lax.scan(phase, (chart.origin, jnp.zeros(())), jnp.array([0, 200, 0]))
-        root = take(roots, -1)
-        found = root.is_root() & chart.is_consistent(root.point * chart.units)
-        point, chart = root.point, Chart(team, memories)
-        if mode != Mode.PLAIN:
-            point = implicit(lambda u: chart.imbalance(u * chart.units, pace), point)
-        memories = chart.memories(point * chart.units)
-        policy = tuple(jnp.where(x < 0, 0, x) for x in chart.team.policy(memories))
-        return as_users_see(team.game, overlay(chart.team.q(memories), policy)), then(
-            status, (found, Status.NO_REST_POINT)
-        )
+        (memories, found), now = root_near(team, memories, mode), team.at(0.0)
+        policy = tuple(jnp.where(x < 0, 0, x) for x in now.policy(memories))
+        return as_users_see(team.game, overlay(now.q(memories), policy)), then(status, (found, Status.NO_REST_POINT))
 
 
 @in_float64

@@ -46,7 +46,7 @@ def reshape(memory: Memory, array: Array, shape: Shape) -> Array:
             spans = [slice(ends[1].index(low), ends[1].index(high)) for low, high in itertools.pairwise(ends[0])]
             split = view(array, shape, lambda position: tuple([offset(position[s], shape[s]) for s in spans]))
             return dataclasses.replace(split, reads=array.reads)
-        array = copied(memory, array)
+        return reshape(memory, copied(memory, array), shape)
     flat: Any = array.flat
     return dataclasses.replace(array, shape=shape, at=lambda position: flat(offset(position, shape)))
 
