@@ -54,7 +54,8 @@ def sampled_beside_egttools(runs=512, steps=20_000, looped=10**6):
 
 def agreeing(ours, name, *task):
     seconds, result = peer(*task)
-    np.testing.assert_allclose(np.ravel(ours()), result, atol=1e-6)
+    # EGTtools takes small chances of fixation for 0.
+    np.testing.assert_allclose(np.ravel(ours()), result, atol=1e-4 if name == "EGTtools" else 1e-9)
     return ours, seconds, name, 1
 
 

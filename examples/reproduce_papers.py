@@ -168,6 +168,9 @@ def single_learner():
         plot.q_values(model, runs, ax=ax).set_title(f"({part}) A fixed opponent with P(D) = {share}; ε = 0.2")
         computed = f"model {model.q[0][-1, 0]:.3f}, learners {runs.q[0][:, -1, 0].mean():.3f}"
         claims.append((f"Q(D) against P(D) = {share}", f"{expected}", computed))
+    for ax in left, middle, right:
+        ax.set_ylabel("Q-value")
+    middle.get_legend().remove()
     save("gomes_single_learner")
 
 
@@ -179,6 +182,7 @@ def two_learners():
         "No pure equilibrium": (jm.games.no_pure_equilibrium(), 0.1, [[0, 1], [2, 3]], 600),
     }
     for title, (game, epsilon, q, steps) in cases.items():
+        game = jm.NormalFormGame(game.payoffs, player_names=("row", "column"), action_names=game.action_names)
         model, runs = model_and_learners(
             (QLearning(0.1, EpsilonGreedy(epsilon)),) * 2, game, tuple(map(jm.QValues, q)), steps
         )
@@ -186,6 +190,8 @@ def two_learners():
         for player in range(2):
             plot.q_values(model, runs, player=player, ax=axes[player])
             plot.policies(model, runs, player=player, ax=axes[2 + player])
+        for ax in axes[2:] if len(set(game.action_names)) > 1 else (axes[0], *axes[2:]):
+            ax.get_legend().remove()
         plt.suptitle(f"{title}: α = 0.1, ε = {epsilon}")
         save("gomes_" + title.lower().replace("'", "").replace(" ", "_"))
         greedy = [np.asarray(result.q).argmax(-1) for result in (model, runs)]

@@ -20,7 +20,7 @@ from jaxmal.analysis.equilibria.regret import best_response, regret
 from jaxmal.analysis.rest_points.continuation import continuation
 from jaxmal.analysis.rest_points.points import find_rest_point, rest_points
 from jaxmal.core.axes import own_axes
-from jaxmal.files import read_game, write_game
+from jaxmal.files.access import read_game, write_game
 from jaxmal.files.conversion import convert_game
 from jaxmal.games.base import Game
 from jaxmal.games.evaluation import average_reward, cell_of, state_games, stationary_distribution

@@ -73,7 +73,8 @@ def test_importing_loads_no_plotting_and_changes_no_setting():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_examples_in_docstrings(float32):
+def test_the_examples_in_docstrings(float32, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     runner, names = doctest.DocTestRunner(), {"jax": jax, "jnp": jax.numpy, "jm": jm}
     public = [
         getattr(each, name)

@@ -1,7 +1,9 @@
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import nashpy
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -55,6 +57,8 @@ def games():
 def test_write_then_read_is_the_identity(tmp_path, suffix, x64):
     with jax.enable_x64(x64):
         for game in games():
+            if suffix == ".nfg" and game.player_names == tuple(AWKWARD[:2]) and not game.has_states:
+                game = jm.NormalFormGame(game.payoffs, action_names=(AWKWARD[7:], ['a "b" \\c', AWKWARD[4]]))
             if suffix != ".nfg" or isinstance(game, jm.NormalFormGame):
                 jm.write_game(game, tmp_path / f"game{suffix}")
                 same(jm.read_game(tmp_path / f"game{suffix}"), game)
@@ -168,7 +172,15 @@ def test_payoff_matrices(tmp_path):
         ("a.csv", 'a_x,u_x,note\na,0,"roughly\nb,1,\n', "never closed.*row 2"),
         ("a.csv", "a_x,u_x\na," + "1" * 100_000 + "x", "needs a number"),
         ("a.nfg", 'NFG 1 R "" {' + ' ""' * 70 + " } {" + " 1" * 70 + " }" + " 0" * 70, "70 players.*limit"),
-        ("a.csv", "", "two are needed"),
+        *[(f"a.{kind}", " \n", "it is empty") for kind in ("csv", "nfg", "gam")],
+        ("a.csv", ",,\n,,", "it is empty"),
+        ("a.csv", "4,2,3\n1,5,6", "one matrix of shape"),
+        ("a.csv", ",l,r\nu,1,2\nd,3,4", "same actions down and across"),
+        ("a.csv", "0,5;0,7\n0,3;0,5", 'ambiguous. Pass decimal=","'),
+        ("a.csv", "0,1\n3,0\n5,1", 'labels or payoffs.*labels="none"'),
+        ("a.csv", ",a,b,Total\na,1,2,3\nb,3,4,7\nTotal,4,6,10", "line named Total"),
+        ("a.csv", ",a,b\na,,2\nb,3,", "row 2 of a has nothing"),
+        ("a.gam", "2\n2 2\n1 2 3", "3 payoffs.*need 8"),
         ("a.xlsx", TABLE, "not an Excel workbook"),
         ("a.json", "", "extension"),
     ],
@@ -220,12 +232,9 @@ def test_a_stray_cell_in_a_workbooks_far_corner_is_named(tmp_path):
 
 
 def test_other_libraries_games():
-    """The stand-ins have the attributes of the real classes."""
+    """Libraries that pip cannot install from wheels have stand-ins, with the attributes of the real classes."""
     payoffs = np.arange(72.0).reshape(3, 2, 3, 4)
-    close(jm.convert_game(SimpleNamespace(payoff_matrices=payoffs[:2, 0])).payoffs, payoffs[:2, 0], 0)
-    close(jm.convert_game(SimpleNamespace(payoff_profile_array=np.moveaxis(payoffs, 0, -1))).payoffs, payoffs, 0)
-    spiel = SimpleNamespace(player_utilities=payoffs.__getitem__, num_players=lambda: 3, action_name="{}.{}".format)
-    assert jm.convert_game(spiel).action_names[1] == ("1.0", "1.1", "1.2")
+    close(jm.convert_game(nashpy.Game(*payoffs[:2, 0])).payoffs, payoffs[:2, 0], 0)
     players = [SimpleNamespace(label="", strategies=[SimpleNamespace(label="s")] * count) for count in (2, 3, 4)]
     close(
         jm.convert_game(SimpleNamespace(to_arrays=lambda: payoffs.astype(object), players=players)).payoffs, payoffs, 0
@@ -244,3 +253,85 @@ def test_quantecon_with_three_players():
     payoffs = np.arange(72.0).reshape(3, 2, 3, 4)
     own_first = [theory.Player(table.transpose(np.roll(range(3), -k))) for k, table in enumerate(payoffs)]
     close(jm.convert_game(theory.NormalFormGame(own_first)).payoffs, payoffs, 0)
+
+
+def test_open_spiel():
+    pyspiel = pytest.importorskip("pyspiel")
+    game = jm.convert_game(pyspiel.load_game("matrix_pd"))
+    close(game.payoffs[0], [[5, 0], [10, 1]], 0)
+    assert game.action_names[1] == ("Cooperate", "Defect")
+    assert jm.convert_game(pyspiel.load_game("matching_pennies_3p")).num_actions == (2, 2, 2)
+    with pytest.raises(ValueError, match="one simultaneous move"):
+        jm.convert_game(pyspiel.load_game("kuhn_poker"))
+
+
+def test_a_gam_file_as_quantecon_writes_it(tmp_path):
+    theory, payoffs = pytest.importorskip("quantecon.game_theory"), np.arange(72.0).reshape(3, 2, 3, 4)
+    text = theory.to_gam(theory.NormalFormGame(np.moveaxis(payoffs, 0, -1)))
+    close(read(tmp_path, text, "game.gam").payoffs, payoffs, 0)
+
+
+@pytest.mark.parametrize("name", ["a  b", " a", "é", "a\tb", "a\\", "a\\\\b", 'a\\"b'])
+def test_a_name_that_gambit_would_change_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="Gambit would not read"):
+        jm.write_game(jm.NormalFormGame([[1, 2]], action_names=[name, "z"]), tmp_path / "game.nfg")
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("data/version_1/*")), ids=lambda path: path.name)
+def test_files_written_by_the_first_release_open_whole(path):
+    same(jm.read_game(path), list(games())[int(path.stem)])
+
+
+DILEMMA, RATES = [[[3, 0], [5, 1]], [[3, 5], [0, 1]]], [[[0.5, 0.7], [0.3, 0.5]]]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "payoffs"),
+    [
+        (',C,D\nC,"(3, 3)","(0, 5)"\nD,"(5, 0)","(1, 1)"', {}, DILEMMA),
+        (',,Bob,\n,,C,D\nAnn,C,"3, 3","0, 5"\n,D,"5, 0","1, 1"', {}, DILEMMA),
+        ("\tC\tD\nC\t3,3\t0,5\nD\t5,0\t1,1", {}, DILEMMA),
+        ("   C    D\nC  3,3  0,5\nD  5,0  1,1", {}, DILEMMA),
+        ("C D\nC (3, 3) (0, 5)\nD (5, 0) (1, 1)", {}, DILEMMA),
+        (";C;D\nC;2,1;0,0\nD;0,0;1,2", {"decimal": "."}, [[[2, 0], [0, 1]], [[1, 0], [0, 2]]]),
+        (";C;D\nC;0,5;0,7\nD;0,3;0,5", {"decimal": ","}, RATES),
+        ('"C" "D"\n"C" 0.5 0.7\n"D" 0.3 0.5', {}, RATES),
+        (",C,D\nC,-,70%\nD,30%,-", {}, RATES),
+        ("C,D\n0.5, 0.7\n0.3, 0.5", {}, RATES),
+        ("# made by savetxt\n5.0e-01 7.0e-01\n3.0e-01 5.0e-01", {}, RATES),
+        ("0,1\n0.5,0.7\n0.3,0.5", {"labels": "columns"}, RATES),
+    ],
+)
+def test_one_matrix_as_people_save_it(tmp_path, text, options, payoffs):
+    game = read(tmp_path, text, "game.txt", **options)
+    close(game.payoffs, payoffs, 1e-15)
+    assert set(game.action_names) == {("C", "D") if "C" in text else ("0", "1")}
+
+
+def test_workbooks_with_pairs_notes_and_formulas(tmp_path):
+    def opened(*sheets):
+        book = openpyxl.Workbook()
+        for rows in sheets:
+            list(map(book.create_sheet().append, rows))
+        book.save(tmp_path / "game.xlsx")
+        return jm.read_game(tmp_path / "game.xlsx")
+
+    pairs, notes = [["2,1", "0,0"], ["0,0", "1,2"]], [["made in", 2026], ["=NOW()"], ["by us"]]
+    close(opened(notes, pairs).payoffs, jm.games.battle_of_the_sexes().payoffs, 0)
+    close(opened(*DILEMMA, notes).payoffs, DILEMMA, 0)
+    for sheets, words in [
+        ([pairs, pairs], "2,1 is ambiguous"),
+        ([[["=1", "=2"], *DILEMMA[0]]] * 2, "cell A1 of Sheet1 is a formula without a stored value"),
+        ([DILEMMA[0], [["a", "b"], ["c", "d"]]], "shapes"),
+        ([], "it is empty"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            opened(*sheets)
+
+
+def test_sgamesolvers_spellings_and_both_spellings_of_an_accent(tmp_path):
+    expected = read(tmp_path, TABLE.replace("storm", "caf\u00e9"))
+    for listed in "{calm: 0.25, storm: 0.75}", "{'calm': 0.25, 'storm': 0.75}", '""calm"": 0.25, ""storm"": 0.75':
+        text = TABLE.replace("calm: 0.25, storm: 0.75", listed).replace("\nstorm,wait,fish", "\ncaf\u00e9,wait,fish")
+        same(read(tmp_path, text.replace("storm", "cafe\u0301")), expected)
+    close(read(tmp_path, TABLE.replace("storm: 1/2", "")).transitions[0, 1, 0], [0, 0, 1], 0)

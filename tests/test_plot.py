@@ -1,4 +1,5 @@
 import equinox as eqx
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -63,7 +64,8 @@ def test_time_series_mark_the_greedy_switch():
     ax = plot.q_values(model, runs)
     (mark,) = (line for line in ax.lines if line.get_marker() == "o" and len(line.get_xdata()))
     assert 22 < mark.get_xdata()[0] < 23
-    close(plot.policies(learners=runs, player=1).lines[0].get_ydata(), runs.policy[1][..., 0].mean(0), 1e-15)
+    close(plot.policies(learners=runs, player=1).lines[0].get_ydata(), (runs.q[1].argmax(-1) == 0).mean(0), 1e-7)
+    assert not plot.policies(learners=runs).collections
     some_failed = eqx.tree_at(lambda runs: runs.ok, runs, np.arange(20) > 2)
     assert "learners: mean of the 17 in 20 that did not fail" in legend(plot.policies(learners=some_failed))
     close(plot.q_plane(model).collections[0].get_segments()[0][0], [-1, 1], 0)
@@ -121,3 +123,10 @@ def test_figures_of_finite_populations():
         plot.long_run(result).lines[0].get_xydata(), np.column_stack([result.states[:, 0] / 20, result.probability]), 0
     )
     assert legend(plot.alpha_rank(jm.alpha_rank(jm.games.prisoners_dilemma(), [1, 0.01], 20)))[0] == "(D, D)"
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_rounding_noise_has_no_arrows(x64):
+    with jax.enable_x64(x64):
+        quiver = plot.direction_field(Replicator(), jm.games.rock_paper_scissors()).collections[0]
+    assert np.hypot(quiver.U, quiver.V).max() == 0

@@ -41,16 +41,21 @@ def policy_columns(labels: Labels, policy: Sequence[Any]) -> dict[str, list[str]
 
     def mixture(x: Any, names: Sequence[str]) -> str:
         used = [(share, name) for share, name in zip(x, names, strict=True) if share > 0]
-        return used[0][1] if len(used) == 1 else " + ".join(f"{share:.4g} {name}" for share, name in used)
+        if len(used) == 1:
+            return used[0][1]
+        if any(name[:1].isdigit() for name in names):  # Two numbers in a row would read as one.
+            return " + ".join(f"{share:.4g} [{name}]" for share, name in used)
+        return " + ".join(f"{share:.4g} {name}" for share, name in used)
 
-    def described(x: Any, names: Sequence[str]) -> str:
-        rows = np.atleast_2d(x)
-        return " | ".join([mixture(row, names) for row in rows[:_MOST_STATES]] + ["…"] * (len(rows) > _MOST_STATES))
+    def described(player: int, x: Any) -> str:
+        if (rows := labels.rows(player)) is None:
+            return mixture(x, labels.actions[player])
+        parts = [f"{row}: {mixture(own, labels.actions[player])}" for row, own in zip(rows[:_MOST_STATES], x, strict=False)]
+        return " | ".join(parts + ["…"] * (len(rows) > _MOST_STATES))
 
-    players = zip(labels.players, labels.actions, policy, strict=True)
     return {
-        player: [described(x, names) if row < _MOST_ROWS else "" for row, x in enumerate(rows)]
-        for player, names, rows in players
+        name: [described(player, x) if row < _MOST_ROWS else "" for row, x in enumerate(policy[player])]
+        for player, name in enumerate(labels.players)
     }
 
 

@@ -5,12 +5,13 @@ A condition is written once, as a `Requirement`. On concrete values it raises; o
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from jaxmal.core.placement import placed, stays_on_gpu
@@ -21,6 +22,9 @@ SUM_TOLERANCE = 1e-5
 # An axis, unlike a global flag, is part of the key under which `jit` remembers a trace.
 _SWEEP_AXIS = "jaxmal.sweep"
 WITHIN_SWEEP, OUTSIDE_SWEEP = [(_SWEEP_AXIS, 1)], [(_SWEEP_AXIS, 2)]
+
+
+type Numbers = ArrayLike | Sequence[Numbers] | range
 
 
 class Requirement(NamedTuple):

@@ -19,7 +19,7 @@ from jaxmal.games.cases import Cases, all_cases, mean_case
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.play import Play
 from jaxmal.learners.base import Learner, Transition
-from jaxmal.learners.rule import Legal, Memory, is_change
+from jaxmal.learners.rule import Legal, Memory, Parameter, is_change
 from jaxmal.populations.processes import Process
 
 
@@ -33,7 +33,7 @@ class MeanField(Model):
     """
 
     learner: Learner
-    resolution: Any = eqx.field(default=1e-4, kw_only=True)
+    resolution: Parameter = eqx.field(default=1e-4, kw_only=True)
 
     has_difference_equation: ClassVar[bool] = True
 

@@ -66,8 +66,8 @@ class PiecewiseReplicator(StateGameReplicator):
     max_switches: int = eqx.field(
         default=256, static=True, converter=functools.partial(as_count, "max_switches", most=10**6)
     )
-    means: MeanGames | None = eqx.field(default=None, kw_only=True, repr=False)
-    held: Any = eqx.field(default=None, kw_only=True, repr=False)
+    means: MeanGames | None = eqx.field(default=None, init=False, repr=False)
+    held: Any = eqx.field(default=None, init=False, repr=False)
 
     continuous: ClassVar[bool] = True
     jumps: ClassVar[bool] = True

@@ -7,6 +7,7 @@ import pandas as pd
 
 from jaxmal.files.numerals import number
 from jaxmal.files.sheets import Sheet
+from jaxmal.games.names import folded
 
 # Between the player and the state in the title of a reward by next state.
 ARROW = " -> "
@@ -40,7 +41,7 @@ class Columns:
         return {k: title[len(keyword) :].strip() for k, title in titles if title[: len(keyword)].lower() == keyword}
 
     def _positions(self, keyword: str, name: str) -> list[int]:
-        alike = {k: own for k, own in self._names_by_position(keyword).items() if own.casefold() == name.casefold()}
+        alike = {k: own for k, own in self._names_by_position(keyword).items() if folded(own) == folded(name)}
         return [k for k, own in alike.items() if own == name] or list(alike)
 
     def has(self, keyword: str, name: str = "") -> bool:

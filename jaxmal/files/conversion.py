@@ -1,10 +1,12 @@
 """Other libraries' games. They are recognised by their attributes, so none of those libraries is imported."""
 
+import itertools
+import math
 from typing import Any
 
 import numpy as np
 
-from jaxmal.games.base import Game
+from jaxmal.games.base import Game, check_size
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.names import distinct_names
 from jaxmal.games.normal_form import NormalFormGame
@@ -13,7 +15,17 @@ from jaxmal.games.normal_form import NormalFormGame
 def convert_game(other: Any, *, discount: Any = None) -> Game:
     """A Nashpy, QuantEcon, pygambit or OpenSpiel game in normal form, or a pyCRLD environment, as a game of jaxmal's.
 
-    `discount` is for a pyCRLD environment, which has none of its own.
+    Args:
+        other: from OpenSpiel, any game of one simultaneous move.
+        discount: for a pyCRLD environment, which has none of its own.
+
+    Returns:
+        A `NormalFormGame`, or for pyCRLD a `MarkovGame`.
+
+    Example:
+        >>> import nashpy
+        >>> print(jm.convert_game(nashpy.Game([[1, -1], [-1, 1]])).payoffs[1][0])
+        [-1.  1.]
     """
     if all(hasattr(other, name) for name in ("T", "R", "Aset", "Sset")):
         return _from_pycrld(other, discount)
@@ -26,11 +38,11 @@ def convert_game(other: Any, *, discount: Any = None) -> Game:
         return NormalFormGame(np.moveaxis(other.payoff_profile_array, -1, 0))
     if hasattr(other, "to_arrays"):
         return _from_gambit(other)
-    if hasattr(other, "player_utilities"):
+    if hasattr(other, "new_initial_state"):
         return _from_open_spiel(other)
     raise TypeError(
         f"other is a {type(other).__name__}, but needs to be a normal-form game from Nashpy, QuantEcon, pygambit or "
-        "OpenSpiel (a MatrixGame or TensorGame), or a pyCRLD environment."
+        "OpenSpiel, or a pyCRLD environment."
     )
 
 
@@ -48,15 +60,19 @@ def _from_gambit(other: Any) -> NormalFormGame:
 
 
 def _from_open_spiel(other: Any) -> NormalFormGame:
-    payoffs = [np.asarray(other.player_utilities(player)) for player in range(other.num_players())]
+    first, players = other.new_initial_state(), range(other.num_players())
+    if other.max_game_length() != 1 or not first.is_simultaneous_node():
+        raise ValueError(f"OpenSpiel's {other} is no game of one simultaneous move. Try its extensive_to_matrix_game.")
+    actions = [first.legal_actions(player) for player in players]
+    check_size("The payoff table", len(actions) * math.prod(counts := list(map(len, actions))))
 
-    def action_name(player: int, action: int) -> str:
-        if hasattr(other, "row_action_name"):
-            return (other.row_action_name, other.col_action_name)[player](action)
-        return other.action_name(player, action)
+    def returns(joint: tuple[int, ...]) -> list[float]:
+        (state := first.clone()).apply_actions(list(joint))
+        return state.returns()
 
-    names = [[action_name(player, action) for action in range(count)] for player, count in enumerate(payoffs[0].shape)]
-    return NormalFormGame(payoffs, action_names=list(map(distinct_names, names)))
+    payoffs = np.array(list(map(returns, itertools.product(*actions)))).T.reshape(-1, *counts)
+    names = [distinct_names([first.action_to_string(player, each) for each in actions[player]]) for player in players]
+    return NormalFormGame(payoffs, action_names=names)
 
 
 def _from_pycrld(other: Any, discount: Any) -> MarkovGame:

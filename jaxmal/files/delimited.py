@@ -1,16 +1,20 @@
-"""Tables as text, with commas, semicolons or tabs between the cells."""
+"""Tables as text, with commas, semicolons, tabs or spaces between the cells."""
 
 import contextlib
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from jaxmal.files.numerals import is_payoff
 from jaxmal.files.sheets import OPENING_ROWS, Sheet, check_cells, is_header, sheet_of_rows
 
 # The comma is last because it may be a decimal mark.
-_SEPARATORS = "\t;,"
+_SEPARATORS = "\t;, "
 
 
 def parse_delimited(text: str, title: str) -> Sheet:
@@ -23,6 +27,8 @@ def parse_delimited(text: str, title: str) -> Sheet:
 
 
 def _rows(text: str, separator: str) -> Iterator[list[str]]:
+    if separator == " ":  # Without NumPy's comments, and without the spaces within a pair.
+        text = re.sub(r"(?m)^[#%] .*|(?<=,) (?=[^ ()]{1,40}\))", "", text).replace("\t", " ")
     # An unclosed quotation would silently swallow all later rows. It shows by swallowing an added blank one too.
     rows = csv.reader(io.StringIO(text + "\n\n"), delimiter=separator, skipinitialspace=True)
     for row_number, (row, following) in enumerate(itertools.pairwise(itertools.chain(rows, [None])), 1):
@@ -40,6 +46,8 @@ def _separator(text: str) -> str:
             opening.extend(itertools.islice(filter(None, filled), OPENING_ROWS))
     with_header = [separator for separator, rows in openings.items() if any(map(is_header, rows))]
     splitting = [separator for separator, rows in openings.items() if 2 * sum(len(r) > 1 for r in rows) > len(rows)]
+    if splitting == [",", " "]:  # Either may stand within cells.
+        splitting.sort(key=lambda own: -np.mean([is_payoff(cell.strip()) for row in openings[own] for cell in row]))
     return [*with_header, *splitting, ","][0]
 
 

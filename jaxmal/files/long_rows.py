@@ -13,7 +13,7 @@ from jaxmal.games.base import Game
 from jaxmal.games.markov import MarkovGame
 
 
-def long_rows(game: Game) -> list[list[Any]]:
+def rows_of_game(game: Game) -> list[list[Any]]:
     """The header and rows. Names are strings, and numbers are not."""
     for name in itertools.chain(game.player_names, game.state_names, *game.action_names):
         if name != name.strip():

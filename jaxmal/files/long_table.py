@@ -14,6 +14,7 @@ from jaxmal.files.numerals import check_decimal_marks
 from jaxmal.files.sheets import Sheet, unmarked
 from jaxmal.games.base import Game, check_players, check_size
 from jaxmal.games.markov import MarkovGame
+from jaxmal.games.names import folded
 from jaxmal.games.normal_form import NormalFormGame, PopulationGame
 
 
@@ -37,7 +38,7 @@ class _Layout(NamedTuple):
 
 
 def parse_long_table(sheet: Sheet, decimal: str | None) -> Game:
-    columns = Columns(sheet)
+    columns = Columns(sheet.checked())
     players = columns.names("a_")
     check_players(len(players))
     kind, arguments = (_markov_game if columns.has("state") else _one_state_game)(columns, players)
@@ -123,7 +124,7 @@ def _layout(columns: Columns, states: pd.Series, players: list[str], opponent: l
     for key in keys:
         columns.refuse((key == "").to_numpy(), f"has nothing in column {key.name}")
     # Letter case counts only if it tells rows apart.
-    for spelling in (str.casefold, str):
+    for spelling in (folded, str):
         codes, names = zip(*(_numbered(key, spelling) for key in keys), strict=True)
         rows = pd.DataFrame(np.column_stack(codes))
         if not (repeats := rows.duplicated().to_numpy()).any():

@@ -1,87 +1,135 @@
-"""A two-player game as one payoff matrix per player, each with the first player's actions down its rows."""
+"""A game as payoff matrices, with the first player's actions down the rows: one per player, or one for all."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxmal.files.numerals import check_decimal_marks, is_number, number
+from jaxmal.files.numerals import PAIR, check_decimal_marks, is_number, is_payoff, number
 from jaxmal.files.sheets import Sheet, unmarked
-from jaxmal.games.normal_form import NormalFormGame
+from jaxmal.games.base import Game
+from jaxmal.games.names import folded
+from jaxmal.games.normal_form import NormalFormGame, PopulationGame
+
+# Whether the rows have labels, and whether the columns have.
+LABELS = {"none": (False, False), "rows": (True, False), "columns": (False, True), "both": (True, True)}
 
 
 class _Matrix(NamedTuple):
-    payoffs: np.ndarray
-    labels: tuple[list[str] | None, list[str] | None]  # Of the rows, and of the columns.
+    body: np.ndarray
+    labels: tuple[list[str] | None, list[str] | None]
+    rows: list[str]  # Where each is in the file.
+
+    def numbers(self, texts: np.ndarray) -> np.ndarray:
+        return np.array([[number(text, row) for text in line] for row, line in zip(self.rows, texts, strict=True)])
 
 
-def parse_matrices(sheets: list[Sheet], decimal: str | None) -> NormalFormGame:
-    if len(sheets) != 2:
+def parse_matrices(sheets: list[Sheet], decimal: str | None, labels: str | None) -> Game:
+    if len(sheets) > 2:
+        raise ValueError(f"it has {len(sheets)} sheets of numbers, but needs one, or one for each of two players")
+    matrices, titles = [_matrix(sheet, labels) for sheet in sheets], [sheet.title for sheet in sheets]
+    if len(shapes := {each.body.shape for each in matrices}) > 1:
         raise ValueError(
-            f"it has no header with a_<player> and u_<player> columns, and {len(sheets)} payoff matrices where two are "
-            "needed; give a workbook with a sheet per player, or a list of two files"
+            f"its matrices have shapes {' and '.join(map(str, shapes))}, but both need the first player's actions down "
+            "the rows and the second's across"
         )
-    first, second = (_matrix(sheet, decimal) for sheet in sheets)
-    if first.payoffs.shape != second.payoffs.shape:
+    if _holds_pairs(matrices, sheets[0].typed, decimal):
+        halves = np.array([[PAIR.fullmatch(text).groups() for text in line] for line in matrices[0].body])  # type: ignore[union-attr]
+        texts, titles = [halves[..., 0], halves[..., 1]], []
+    else:
+        texts = [each.body for each in matrices] if len(matrices) > 1 else [_with_diagonal(matrices[0])]
+    for own, sheet in zip(texts, sheets * 2, strict=False):
+        check_decimal_marks(own.flat, decimal, sheet.usual_decimal)
+    payoffs = [matrix.numbers(own) for matrix, own in zip(matrices * 2, texts, strict=False)]
+    names = [_same_labels([each.labels[axis] for each in matrices]) for axis in (0, 1)]
+    for axis in (0, 1) if labels is None else ():
+        _refuse_unclear_labels(payoffs, axis, names[axis])
+    if len(payoffs) == 2:
+        counts, players = payoffs[0].shape, titles if all(titles) and len(set(titles)) == 2 else None
+        actions = [own or list(map(str, range(count))) for own, count in zip(names, counts, strict=True)]
+        return NormalFormGame(payoffs, player_names=players, action_names=actions)
+    if len(set(payoffs[0].shape)) > 1 or (names[0] and names[1] and folded(str(names[0])) != folded(str(names[1]))):
         raise ValueError(
-            f"its matrices have shapes {first.payoffs.shape} and {second.payoffs.shape}, but both need the first "
-            "player's actions down the rows and the second's across"
+            f"it has no a_<player> and u_<player> columns, and one matrix of shape {payoffs[0].shape}. A population's "
+            "needs the same actions down and across, in one order; two players need a matrix each, or pairs of payoffs"
         )
-    titles = [sheet.title for sheet in sheets]
-    return NormalFormGame(
-        (first.payoffs, second.payoffs),
-        player_names=titles if all(titles) and len(set(titles)) == 2 else None,
-        action_names=[_action_names(first, second, axis) for axis in (0, 1)],
+    return PopulationGame(payoffs[0], action_names=names[0] or names[1])
+
+
+def _matrix(sheet: Sheet, labels: str | None) -> _Matrix:
+    cells = sheet.checked().cells
+    if cells.shape[1] > 2 - is_payoff(cells.iat[-1, 0]):
+        cells = cells.iloc[next((k for k, row in enumerate(cells.to_numpy()) if not _is_title(row)), 0) :]
+    grid = cells.to_numpy()
+    # Textbooks name the first player in a column of its own.
+    grid = grid[:, (grid != "").any(0)][:, int(len(grid) > 2 and _is_title(grid[:, 0])) :]
+    if len(grid) > 1 and grid[0, 0] and not grid[0, -1] and grid[1:-1, -1].all() and not is_payoff(grid[1, 0]):
+        grid = np.vstack([np.roll(grid[0], 1), grid[1:]])  # R leaves out the corner.
+    # An empty or a text corner means labels on both sides, which may then be numbers.
+    left, top = (not any(map(is_payoff, side)) and len(side) > 0 for side in (grid[1:, 0], grid[0, 1:]))
+    if not is_payoff(grid[0, 0]) and (top == left or not grid[0, 0]):
+        top = left = True
+    left, top = map(int, LABELS[labels] if labels else (left, top))
+    if not grid[top:, left:].size or (not labels and (top or left) and is_payoff(grid[0, 0])):
+        raise ValueError("it has neither a_ and u_ columns nor a matrix of numbers, with labels or without")
+    sides = list(map(unmarked, grid[top:, 0])) if left else None, list(map(unmarked, grid[0, left:])) if top else None
+    if all(text.endswith("%") or not is_payoff(text) for text in (body := grid[top:, left:]).flat):
+        body = np.frompyfunc(lambda text: re.sub(r"(?<=\d) ?%$", "e-2", text), 1, 1)(body)
+    return _Matrix(body, sides, [f"row {row} of {sheet.title or 'a matrix'}" for row in cells.index[top:]])
+
+
+def _is_title(line: np.ndarray) -> bool:
+    return sum(map(bool, line)) == 1 and not any(map(is_payoff, line))
+
+
+def _holds_pairs(matrices: list[_Matrix], typed: bool, decimal: str | None) -> bool:
+    """A cell such as 3,3 could be a pair or a decimal. A workbook would hold the decimal as a number."""
+    texts = [text for each in matrices for text in each.body.flat]
+    if not all(pairs := list(map(PAIR.fullmatch, texts))):
+        return False
+    if not all(map(is_number, texts)) or decimal:
+        return len(matrices) == 1 and (decimal == "." or not all(map(is_number, texts)))
+    first, second = np.array([each.groups() for each in pairs if each]).T.reshape(2, -1, matrices[0].body.shape[1])
+    if len(matrices) == 1 and (first != "0").any() and (typed or np.array_equal(first, second.T)):
+        return True
+    if len(matrices) == 2 and not typed and not np.array_equal(*(each.body for each in matrices)):
+        return False
+    raise ValueError(
+        f'{texts[0]} is ambiguous. Pass decimal="," if it is one number, or give one table with decimal="." if it is '
+        "two players' payoffs"
     )
 
 
-def _matrix(sheet: Sheet, decimal: str | None) -> _Matrix:
-    cells = sheet.cells
-    if cells.empty:
-        raise ValueError("it is empty")
-    if cells.shape[1] > 2 - is_number(cells.iat[-1, 0]):
-        cells = cells.iloc[next((k for k, row in enumerate(cells.to_numpy()) if not _is_title(row)), 0) :]
-    grid = cells.to_numpy()
-    grid = grid[:, (grid != "").any(0)]
-    # An empty or a text corner means labels on both sides, which may then be numbers.
-    top, left = (not any(map(is_number, side)) and len(side) > 0 for side in (grid[0, 1:], grid[1:, 0]))
-    if not is_number(grid[0, 0]) and (top == left or not grid[0, 0]):
-        top = left = True
-    body, rows = grid[int(top) :, int(left) :], cells.index[int(top) :]
-    if not body.size or ((top or left) and is_number(grid[0, 0])):
-        raise ValueError("it has neither a_ and u_ columns nor a matrix of numbers, with labels or without")
-    check_decimal_marks(body.flat, decimal, sheet.usual_decimal)
-    payoffs = [
-        [number(text, f"row {row} of {sheet.title or 'a matrix'}") for text in line]
-        for row, line in zip(rows, body, strict=True)
-    ]
-    row_labels = list(map(unmarked, grid[int(top) :, 0])) if left else None
-    column_labels = list(map(unmarked, grid[0, int(left) :])) if top else None
-    return _Matrix(np.array(payoffs), (row_labels, column_labels))
+def _with_diagonal(matrix: _Matrix) -> np.ndarray:
+    """A table of win rates may leave out the matches against oneself, which are even."""
+    body = matrix.body.copy()
+    if 1 < len(body) == body.shape[1] and not any(re.search(r"\d", text) for text in np.diagonal(body)):
+        np.fill_diagonal(body, "0")
+        sums = (rates := matrix.numbers(body))[upper := np.triu_indices(len(body), 1)] + rates.T[upper]
+        halves = [text for total, text in [(0, "0"), (1, "1/2"), (100, "50")] if np.allclose(sums, total, 0.015)]
+        np.fill_diagonal(body, halves[0] if halves else np.diagonal(matrix.body))
+    return body
 
 
-def _is_title(row: np.ndarray) -> bool:
-    return sum(map(bool, row)) == 1 and not any(map(is_number, row))
-
-
-def _action_names(first: _Matrix, second: _Matrix, axis: int) -> list[str]:
-    own, other = first.labels[axis], second.labels[axis]
-    if own and other and list(map(str.casefold, own)) != list(map(str.casefold, other)):
+def _same_labels(lists: list[list[str] | None]) -> list[str] | None:
+    if len({folded(str(each)) for each in lists if each}) > 1:
         raise ValueError(
-            f"one matrix has the labels {own!s:.80} where the other has {other!s:.80}; both need the same, in one order"
+            f"one matrix has the labels {lists[0]!s:.80} where the other has {lists[1]!s:.80}; both need the same, in "
+            "one order"
         )
-    if not (own or other):
-        _refuse_numeric_labels(first.payoffs, second.payoffs, axis)
-    return own or other or list(map(str, range(first.payoffs.shape[axis])))
+    return lists[0] or lists[-1]
 
 
-def _refuse_numeric_labels(first: np.ndarray, second: np.ndarray, axis: int) -> None:
-    """Without an empty corner, labels such as prices or pandas' 0, 1, 2 would be read as one more action's payoffs."""
-    line, count = first.take(0, 1 - axis), first.shape[axis]
-    if count < 2 or first.shape[1 - axis] < 2 or (line != second.take(0, 1 - axis)).any():
+def _refuse_unclear_labels(payoffs: list[np.ndarray], axis: int, labels: list[str] | None) -> None:
+    """Labels such as prices or pandas' 0, 1, 2, and a line of totals, would be read as one more action's payoffs."""
+    line, (count, across) = payoffs[0].take(0, 1 - axis), payoffs[0].shape[:: 1 - 2 * axis]
+    if labels and count > 2 and folded(labels[-1]) in ("total", "sum", "mean", "average"):
+        raise ValueError(f"it has a line named {labels[-1]}. Delete that, or pass labels= if it is an action")
+    if labels or count < 2 or across < 3 or (line != payoffs[-1].take(0, 1 - axis)).any():
         return
-    rest_is_square = first.shape[1 - axis] == count + 1
-    if (rest_is_square and (line[1:] > line[:-1]).all()) or (count > 2 and (line == np.arange(count)).all()):
+    numbered = len(payoffs) == 2 and line[0] in (0, 1) and (np.diff(line) == 1).all()
+    if numbered or (across == count + 1 and (np.diff(line) > 0).all()):
         raise ValueError(
-            f"both matrices have the same rising first {('column', 'row')[axis]}, which may hold labels or payoffs. "
-            "Label both the rows and the columns, and leave the corner empty"
+            f"the first {('column', 'row')[axis]} rises, so it may hold labels or payoffs. Say which sides have "
+            'labels: pass labels="none", "rows", "columns" or "both"'
         )

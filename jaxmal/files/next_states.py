@@ -9,16 +9,18 @@ from jaxmal.core.checks import SUM_TOLERANCE
 from jaxmal.files.columns import Columns
 from jaxmal.files.sheets import unmarked
 from jaxmal.games.base import check_size
+from jaxmal.games.names import folded
 
 
 def next_states(columns: Columns, states: list[str]) -> np.ndarray:
     """Each row's next state, if all are certain. Otherwise its chance of each state, and last of the game's end."""
     if columns.has("to_state") == bool(columns.names("phi_")):
         raise ValueError("it has states, so it needs either a to_state column or phi_<state> columns, and not both")
-    indices = {state.casefold(): k for k, state in enumerate(states)} | {state: k for k, state in enumerate(states)}
+    indices = {folded(state): k for k, state in enumerate(states)} | {state: k for k, state in enumerate(states)}
 
     def find(label: str) -> int | None:
-        return indices.get(unmarked(label), indices.get(unmarked(label).casefold()))
+        spellings = (each for name in (unmarked(label), label.strip("\"'")) for each in (name, folded(name)))
+        return next((indices[each] for each in spellings if each in indices), None)
 
     if columns.has("to_state") and None not in (certain := list(map(find, columns.texts("to_state")))):
         return np.array(certain)
@@ -34,7 +36,9 @@ def next_states(columns: Columns, states: list[str]) -> np.ndarray:
 def _listed_chances(columns: Columns, find: Callable[[str], int | None], states: int) -> np.ndarray:
     chances = np.zeros((len(columns.body), states))
     for line, (row, text) in zip(chances, columns.texts("to_state").items(), strict=True):
-        for label, chance in _pairs(text) if find(text) is None and ":" in text else [(text, "1")]:
+        text = text if find(text) is not None else text.removeprefix("{").removesuffix("}").strip()
+        # A blank ends the game.
+        for label, chance in _pairs(text) if find(text) is None and ":" in text else [(text, "1")] * bool(text):
             if (state := find(label)) is None:
                 raise ValueError(
                     f"row {row} leads to {label[:40]!r}, which is neither a state nor a list such as a: 0.4, b: 0.6"

@@ -1,4 +1,4 @@
-"""Gambit's `.nfg` files."""
+"""Gambit's `.nfg` files, and GAMUT's `.gam`."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from jaxmal.games.normal_form import NormalFormGame
 
 _TOKEN = re.compile(r'"(?:\\.|[^"\\])*+"|[{}"]|[^\s{}",]+', re.DOTALL)
 _MAX_NESTING = 3
+_NOT_IN_GAMBIT = re.compile(r"[^ -~]|^ | $|  |\\(?!\w)")
 
 
 class _Text(str):
@@ -96,12 +97,28 @@ def _outcome(entry: Any, players: int) -> list[float]:
     return list(map(_number, entry[1:]))
 
 
+def parse_gam(text: str) -> NormalFormGame:
+    """The numbers of players and of their actions, and then each player's payoffs, the first action varying fastest."""
+    first, *words = re.sub("#.*", "", text).split() or [""]
+    check_players(players := _whole(first, "the number of players", 1, len(words)))
+    counts = [_whole(word, "an action count", 1, 1e9) for word in words[:players]]
+    if len(words) - players != players * math.prod(counts):
+        raise ValueError(f"it has {len(words) - players} payoffs, but its actions need {players * math.prod(counts)}")
+    tables = np.reshape(list(map(_number, words[players:])), (players, -1))
+    return NormalFormGame([table.reshape(counts, order="F") for table in tables])
+
+
 def format_nfg(game: Game) -> str:
     if not isinstance(game, NormalFormGame):
         raise ValueError(f"an .nfg file holds a NormalFormGame, not a {type(game).__name__}; use .csv or .xlsx")
 
     def braced(names: Any) -> str:
-        return "{ " + " ".join('"' + re.sub(r'(["\\])', r"\\\1", name) + '"' for name in names) + " }"
+        for name in filter(_NOT_IN_GAMBIT.search, names):
+            raise ValueError(
+                f"Gambit would not read the name {name!r} back. It takes ASCII with single inner spaces, and a "
+                "backslash only before a letter or a digit. Rename it, or use .csv or .xlsx"
+            )
+        return "{ " + " ".join('"' + name.replace('"', '\\"') + '"' for name in names) + " }"
 
     rows = np.stack([np.ravel(payoffs, order="F") for payoffs in game.payoffs], -1)
     lines = [" ".join(np.format_float_positional(payoff, trim="-") for payoff in row) for row in rows]

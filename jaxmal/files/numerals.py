@@ -6,12 +6,18 @@ from fractions import Fraction
 
 # No two parts can match the same digits, so a long run of them fails quickly.
 _NUMBER = re.compile(r"[-−+]?(\d{1,300}/(?=0*[1-9])\d{1,300}|(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?)")
+_HALF = r"([-−+]?[\d./]{1,300}(?:[eE][-+]?\d+)?)"
+PAIR = re.compile(rf"[(\[]?\s*{_HALF}\s*[,;|]\s*{_HALF}\s*[)\]]?")
 # The mark in these could be a decimal point or could group thousands.
 _MAYBE_GROUPED = re.compile(r"[-−+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def is_number(text: str) -> bool:
     return bool(_NUMBER.fullmatch(text))
+
+
+def is_payoff(text: str) -> bool:
+    return is_number(text.rstrip("% ")) or bool(PAIR.fullmatch(text))
 
 
 def number(text: str, where: str) -> float:

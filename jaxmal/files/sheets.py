@@ -17,6 +17,13 @@ class Sheet(NamedTuple):
     cells: pd.DataFrame
     title: str
     usual_decimal: str
+    typed: bool = False  # Whether it tells numbers from text, as a workbook does.
+    fault: str = ""  # It matters only if the sheet is read.
+
+    def checked(self) -> "Sheet":
+        if self.fault:
+            raise ValueError(self.fault)
+        return self
 
     @property
     def header(self) -> int | None:
@@ -71,4 +78,4 @@ def sheet_of_frame(frame: Any) -> Sheet:
         """A blank cell makes pandas turn a column of whole numbers, which may be names, into floats."""
         return str(cell).removesuffix(".0") if isinstance(cell, float) else cell
 
-    return sheet_of_rows([titles, *(list(map(as_typed, row)) for row in cells)], "")
+    return sheet_of_rows([titles, *(list(map(as_typed, row)) for row in cells)], "")._replace(typed=True)

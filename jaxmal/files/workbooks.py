@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from jaxmal.files.sheets import Sheet, sheet_of_rows
 MAX_UNPACKED_BYTES = 2**30
 # Excel's own limits.
 _MAX_ROWS, _MAX_COLUMNS = 2**20, 2**14
+_FIGURES = re.compile(r"=.*|[^\w]*\d[\d\We]*")
 
 
 @contextlib.contextmanager
@@ -27,24 +29,41 @@ def _reporting_damage() -> Iterator[None]:
 
 
 def parse_workbook(content: bytes) -> list[Sheet]:
-    """The sheets that are not blank."""
+    """The sheets that are neither blank nor notes."""
     with _reporting_damage():
         unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist())
     if unpacked > MAX_UNPACKED_BYTES:
         raise ValueError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**20:,} MiB")
     with _reporting_damage():
-        pages = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets
-    sheets = (sheet_of_rows(_rows(page), page.title) for page in pages)
-    return [sheet for sheet in sheets if sheet.cells.size]
+        books = [openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=each) for each in (False, True)]
+    sheets = [sheet for sheet in map(_sheet, *(book.worksheets for book in books)) if sheet.cells.size or sheet.fault]
+    # A sheet of notes has hardly any numbers, and another shape than the payoffs.
+    tables = [each for each in sheets if sum(map(bool, map(_FIGURES.fullmatch, each.cells.to_numpy().flat))) > 3]
+    shapes = {each.cells.shape for each in tables}
+    return [each for each in sheets if not tables or each.header is not None or each.cells.shape in shapes]
 
 
-def _rows(page: Any) -> Iterator[tuple[Any, ...]]:
-    page.reset_dimensions()  # The declared size may be wrong, and would then cut the table or pad it.
-    with _reporting_damage():
-        for row_number, row in enumerate(page.values, 1):
-            if row_number > _MAX_ROWS:
-                raise ValueError(f"a sheet has more than {_MAX_ROWS:,} rows, which is the limit")
-            yield row
+def _sheet(formulas: Any, values: Any) -> Sheet:
+    missing: list[str] = []
+
+    def rows(page: Any) -> Iterator[list[Any]]:
+        page.reset_dimensions()  # The declared size may be wrong, and would then cut the table or pad it.
+        with _reporting_damage():
+            for row_number, row in enumerate(page.rows, 1):
+                if row_number > _MAX_ROWS:
+                    raise ValueError(f"a sheet has more than {_MAX_ROWS:,} rows, which is the limit")
+                if page is formulas:
+                    computed.update(cell.coordinate for cell in row if cell.data_type == "f")
+                else:
+                    unset = (cell for cell in row if cell.value is None and cell.data_type == "n")
+                    missing.extend(each for cell in unset if (each := getattr(cell, "coordinate", "")) in computed)
+                yield [cell.value for cell in row]
+
+    computed: set[str] = set()
+    sheet = sheet_of_rows(rows(formulas), formulas.title)._replace(typed=True)
+    stored = sheet_of_rows(rows(values), values.title)._replace(typed=True) if computed else sheet
+    fault = f"of {sheet.title} is a formula without a stored value; open the workbook in a spreadsheet and save it"
+    return sheet._replace(fault=f"cell {missing[0]} {fault}") if missing else stored
 
 
 def format_workbook(rows: list[list[Any]]) -> bytes:

@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmal.core.arrays import einsum, mean_over_actions, normalise
 from jaxmal.core.axes import Module, Shape, batch_shape, batch_shapes, over_batch
-from jaxmal.core.checks import Requirement, as_count, as_real, enforce, within
+from jaxmal.core.checks import Numbers, Requirement, as_count, as_real, enforce, within
 from jaxmal.core.tables import row
 from jaxmal.games.names import Names, as_names, index_of, listing
 
+type PolicyLike = Sequence[Numbers]
 Policy = tuple[Float[Array, "... actions"], ...]
 
 # The largest payoff table that a function here will build from a few numbers.

@@ -1,6 +1,7 @@
 """The names of players, actions and states."""
 
 import operator
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,11 @@ Names = tuple[str, ...]
 def listing(names: Sequence[Any]) -> str:
     shown = ", ".join(map(str, names if len(names) <= 6 else names[:3]))
     return shown if len(names) <= 6 else f"{shown}, … ({len(names)} in all)"
+
+
+def folded(name: str) -> str:
+    """The same for all letter cases, and for both of Unicode's ways to write an accent."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def index_of(kind: str, which: int | str, names: Sequence[Any]) -> int:

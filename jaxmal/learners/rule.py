@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,14 +13,18 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import Module, batch_shape, flatten, overlay, own_axes, replace
-from jaxmal.core.checks import Requirement, as_real, discount_factor, enforce, real_dtype
+from jaxmal.core.checks import Numbers, Requirement, as_real, discount_factor, enforce, real_dtype
 from jaxmal.core.closures import Closure
 from jaxmal.games.base import Game
 
 Memory = Any  # A pytree of arrays.
 Legal = Bool[Array, " actions"]
-# A number, an array to sweep over, or a schedule. A rule's methods always see one number.
-Parameter = Any
+# A number, an array to sweep over, a schedule, or `PerPlayer`. A rule's methods always see one number, and no type can
+# say both.
+if TYPE_CHECKING:
+    Parameter = Any
+else:
+    type Parameter = Numbers | Callable[[Array], Array] | PerPlayer
 
 
 class Assign(NamedTuple):
@@ -78,6 +82,14 @@ class Parametrised(Module):
             value = getattr(self, field.name)
             if _is_per_player(value) and field.metadata.get("rank"):
                 raise TypeError(f"{field.name} is an array, but PerPlayer holds only one number for each player.")
+            is_object = isinstance(value, eqx.Module) and not (callable(value) or _is_per_player(value))
+            if not field.metadata.get("static") and isinstance(value, type):
+                raise TypeError(f"{field.name} is the class {value.__name__}; call it to make one.")
+            if is_object and field.type in (Parameter, float):
+                raise TypeError(
+                    f"{type(self).__name__}'s {field.name} is a {type(value).__name__}, but needs to be a number, "
+                    "an array or a schedule."
+                )
             if field.metadata.get("static") or value is None or isinstance(value, eqx.Module):
                 continue
             if isinstance(value, tuple) and not field.metadata.get("rank"):

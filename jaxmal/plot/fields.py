@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxmal.analysis.faces import legal_masks, random_on
+from jaxmal.analysis.precision import in_float64
+from jaxmal.analysis.rows import flattened, joined
 from jaxmal.games.base import Game, check_size
 from jaxmal.games.policies import check_game
 from jaxmal.plot.planes import Plane, State, plane_of
@@ -19,7 +22,12 @@ def on_grid(dynamics: Any, game: Game, plane: Plane, base: Any, count: int) -> t
     policy, inside = plane.lift(game, grid.reshape(2, -1).T, base)
     velocities = np.full((count**2, 2), np.nan)
     if inside.any():
-        velocities[inside] = plane.project(vector_field(dynamics, game, policy))
+        # The field elsewhere sets the scale, since on the plane all of it may be rounding noise.
+        rng = np.random.default_rng(0)
+        points = joined(policy, tuple(random_on(np.stack([legal.reshape(x.shape[1:])] * 2), rng) for x, legal in zip(policy, legal_masks(game), strict=True)))
+        field = flattened(found := in_float64(vector_field)(dynamics, game, points))
+        seen = plane.project(found)[:-2]
+        velocities[inside] = np.where(abs(seen) > 1e-9 * abs(field).max(), seen, 0)
     return grid, velocities.T.reshape(grid.shape)
 
 
@@ -90,7 +98,7 @@ def streamlines(
     plane, ax = plane_of(game, state, ax)
     if plane.is_line:
         return phase_line(dynamics, game, base=base, ax=ax, **style)
-    grid, velocities = on_grid(dynamics, game, plane, base, 120)
+    grid, velocities = on_grid(dynamics, game, plane, base, 120 if game.num_states <= 20 else 30)
     style = {"color": "0.45", "linewidth": 0.7, "arrowsize": 0.8, "zorder": 1.5, **style}
     Axes.streamplot(ax, *grid, *np.ma.masked_invalid(velocities), **style)
     return ax

@@ -85,6 +85,7 @@ class Plane:
     def lift(self, game: Game, points: np.ndarray, base: Any) -> tuple[tuple[np.ndarray, ...], Any]:
         """Policies at `points`, and which points have one. Other actions keep their proportions in `base`."""
         base = with_state_axis(game, uniform_policy(game) if base is None else as_policy(game, base, "base").value)
+        base = [x / x.sum(-1, keepdims=True) for x in (np.asarray(each, float) for each in base)]
         shares = points
         if self.triangular:
             shares = np.column_stack([points, np.ones(len(points))]) @ np.linalg.inv(

@@ -124,9 +124,10 @@ def alpha_rank(result: AlphaRank, *, ax: Axes | None = None) -> Axes:
     mass = np.asarray(result.mass).reshape(len(selection), -1)[order]
     leading, rest = np.split(np.argsort(-mass.max(0), kind="stable"), [_MOST_RANKED])
     ax.plot(selection[order], mass[:, rest[:200]], color="0.8", linewidth=0.6)
-    for rank, index in enumerate(leading):
-        ax.plot(selection[order], mass[:, index], color=colour(rank))
-        legend_entry(ax, text(names[index]), color=colour(rank))
+    for index in leading:
+        own = colour(int((leading < index).sum()))
+        ax.plot(selection[order], mass[:, index], color=own)
+        legend_entry(ax, text(names[index]), color=own)
     ax.set(xscale="log", xlabel="selection α", ylabel="mass", ylim=(-0.03, 1.03))
     ax.margins(x=0)
     return ax

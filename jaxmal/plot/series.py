@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxmal.analysis.chance.fluctuations import Fluctuations
+from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import replace
 from jaxmal.plot.planes import Coordinate, State
 from jaxmal.plot.points import draw_lines, saved_policy
@@ -43,16 +44,23 @@ def _over_time(
     labels, ax = shown.labels, axes(ax)
     where = Coordinate.named(labels, player, 0, state)
     names = labels.actions[where.player]
+    # The band of a greedy policy would fill the panel.
+    greedy = name == "policy" and where.player in shown.labels.greedy
+
+    def shown_of(trajectory: Trajectory) -> np.ndarray:
+        values = _series(trajectory, name, player, state)
+        return normalise(values == values.max(-1, keepdims=True)) if greedy else values
+
     # Of two probabilities, one says it all.
     for action, action_name in enumerate(names[:1] if name == "policy" and len(names) == 2 else names):
         if learners is not None:
-            runs = _series(learners, name, player, state)[..., action]
-            ax.fill_between(
-                learners.ts, *np.quantile(runs, [0.1, 0.9], 0), color=colour(action), alpha=0.2, linewidth=0
-            )
+            runs = shown_of(learners)[..., action]
+            if not greedy:
+                low, high = np.quantile(runs, [0.1, 0.9], 0)
+                ax.fill_between(learners.ts, low, high, color=colour(action), alpha=0.2, linewidth=0)
             ax.plot(learners.ts, runs.mean(0), "--", color=colour(action), linewidth=1.1)
         if model is not None:
-            ax.plot(model.ts, _series(model, name, player, state)[..., action].T, color=colour(action), linewidth=1.4)
+            ax.plot(model.ts, shown_of(model)[..., action].T, color=colour(action), linewidth=1.4)
         if model is not None and spread is not None:
             mean, std = (
                 _series(each, name, player, state)[..., action] for each in (model, replace(model, **{name: spread}))
@@ -69,15 +77,18 @@ def _over_time(
         # The survivors' mean may be biased, so the figure has to say that it is one.
         survivors = "" if ok.all() else f" of the {ok.sum():,} in {ok.size:,} that did not fail"
         legend_entry(ax, f"learners: mean{survivors}", color="0.3", linestyle="--")
+    if learners is not None and not greedy:
         legend_entry(ax, "learners: 10–90%", color="0.3", alpha=0.2, linewidth=7)
-    if model is not None and name == "q":
+    if model is not None and name == "q" and where.player in labels.greedy:
         _mark_crossings(ax, np.asarray(model.ts), _series(model, name, player, state))
-    title = f"{where.owner(labels)}: {'Q-value' if name == 'q' else 'probability'}"
+    title = f"{where.owner(labels)}: {'Q-value' if name == 'q' else 'share greedy' if greedy else 'probability'}"
     ax.set(
         xlabel="step" if shown.ts.dtype.kind == "i" or learners else "time",
         ylabel=text(title + where.place(labels)),
     )
     ax.margins(x=0)
+    ax.locator_params("x", nbins=4)
+    ax.xaxis.set_major_formatter("{x:,.9g}")
     if name == "policy":
         ax.set_ylim(-0.03, 1.03)
     return ax
@@ -110,7 +121,10 @@ def policies(
     state: State = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """A player's action probabilities over time: a model's paths, over the mean and a 10–90% band of sampled runs."""
+    """A player's action probabilities over time: a model's paths, over the mean and a 10–90% band of sampled runs.
+
+    For ε-greedy learners it draws the share of runs in which the action is greedy.
+    """
     return _over_time("policy", model, learners, player, state, ax)
 
 
@@ -122,7 +136,7 @@ def q_values(
     state: State = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """As `policies`, for Q-values. The model's first 60 changes of greedy action are marked."""
+    """As `policies`, for Q-values. An ε-greedy model's first 60 changes of greedy action are marked."""
     return _over_time("q", model, learners, player, state, ax)
 
 

@@ -118,11 +118,12 @@ def check_fits(problem: Problem, saves: int, more_per_save: int = 0, more_per_ru
 def trajectory(job: Run, problem: Problem, ts: Any, throw: bool) -> Trajectory:
     results, ok = run_batch(job, problem, throw=throw, on_host=True)
     final, blank = results.pop("final"), dict.fromkeys([*SERIES, "stopped", "stopped_at"])
+    greedy = tuple(k for k, rule in enumerate(problem.team.rules) if rule.keeps_q and rule.switches)
     # This skips the constructor, which is slow.
     return replace(
         object.__new__(Trajectory),
         ts=ts,
         _final=final,
-        labels=Labels.of(problem.team.game),
+        labels=Labels.of(problem.team.game)._replace(greedy=greedy),
         **blank | as_arrays({**results, "ok": ok}),
     )

@@ -1,6 +1,6 @@
 """From a user's start to the rules' memories, and back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,13 @@ from jaxtyping import Array, Int
 
 from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import Ranked, batch_shape, flatten
-from jaxmal.core.checks import Requirement, enforce, finite, satisfied
+from jaxmal.core.checks import Numbers, Requirement, enforce, finite, satisfied
 from jaxmal.games.policies import as_users_see, one_per_player, player_array, policy_requirements, with_state_axis
 from jaxmal.run.failures import Status, first_failure
 from jaxmal.run.team import Memories, Team
 from jaxmal.run.trajectory import QValues, State
 
+type StartLike = Sequence[Numbers | QValues] | State
 Start = Ranked | State
 
 

@@ -28,6 +28,9 @@ from jaxmal.populations.processes import Process
 from jaxmal.run.trajectory import QTables
 from jaxmal.run.user_code import Code, code_of, with_present_schedules
 
+# One rule for all players, or one for each.
+type Models = Model | Sequence[Model | Learner]
+type Learners = Learner | Process | Sequence[Learner]
 Memories = tuple[Memory, ...]
 
 

@@ -104,6 +104,7 @@ class Labels(NamedTuple):
     observations: tuple[Sequence[Any], ...] | None = None
     many: int | None = None  # The number of players, if they are the rows of one array.
     has_table: bool = True
+    greedy: tuple[int, ...] = ()  # The players whose policy follows from their greedy action.
 
     def rows(self, player: int) -> Sequence[Any] | None:
         """Of a player's policy."""

@@ -147,18 +147,31 @@ def _by_iteration(jumps: Moves, kept: Mask) -> Iterator[Logs]:
 
 def _fixed_point(matrix: Any, source: np.ndarray, reached: Mask) -> tuple[np.ndarray, np.ndarray]:
     """`x = matrix x + source` with a small relative error in each entry, and by how much such errors are magnified."""
-    x, source = source, np.where(reached, source, 1)
+    source, one = np.where(reached, source, 1), sparse.eye_array(len(source))
+    lower, upper = sparse.tril(matrix, format="csc"), sparse.triu(matrix, format="csc")
+    forth, back = (
+        linalg.splu(sparse.csc_array(one - part), "NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1)
+        for part in (lower, upper)
+    )
 
-    def relative(right: np.ndarray, tolerance: float) -> np.ndarray:
-        system = linalg.LinearOperator(matrix.shape, lambda z: z - matrix @ (x * z) / x, dtype=float)
-        return linalg.bicgstab(system, right, rtol=tolerance, atol=0, maxiter=2000)[0]
+    def sweep(right: np.ndarray) -> np.ndarray:
+        """Of Gauss and Seidel, in both directions. It follows long paths at once."""
+        return back.solve(forth.solve(right))
 
-    while not x.all():
-        x = matrix @ x + source
+    def relative(right: np.ndarray, tolerance: float, most: int = 2000) -> np.ndarray:
+        system, near = (
+            linalg.LinearOperator(matrix.shape, each, dtype=float)
+            for each in (lambda z: z - matrix @ (x * z) / x, lambda z: sweep(x * z) / x)
+        )
+        return linalg.bicgstab(system, right, rtol=tolerance, atol=0, maxiter=most, M=near)[0]
+
+    x = np.zeros(len(source))
     for _ in range(60):
-        for _ in range(8):
-            x = matrix @ x + source
-        if abs(residual := (matrix @ x + source) / x - 1).max() < 2e-14:
-            return x, relative(np.ones(len(x)), 0.1 / len(x) ** 0.5)
-        x = x * np.clip(np.nan_to_num(1 + relative(residual, 1e-8), nan=1), 1e-3, 1e12)
+        for _ in range(4):
+            x = back.solve(lower @ forth.solve(upper @ x + source) + source)
+        if not x.all():
+            continue
+        if (worst := abs(residual := (matrix @ x + source) / x - 1).max()) < 2e-14:
+            return x, relative(np.ones(len(x)), 0.3 / len(x) ** 0.5)
+        x = x * np.clip(np.nan_to_num(1 + relative(residual, *((1e-3, 80) if worst > 1e-3 else (1e-6,))), nan=1), 1e-2, 1e12)
     return x, np.full(len(x), np.inf)
