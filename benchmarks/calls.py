@@ -14,7 +14,7 @@ import numpy as np
 from timing import seconds
 
 import jaxmal as jm
-from jaxmal import dynamics, learners
+from jaxmal import dynamics, learners, populations
 
 TS, PATIENCE = np.linspace(0, 10, 11), 30
 # Action counts and states.
@@ -124,6 +124,61 @@ def analyses(game):
     }
 
 
+def ring(players):
+    return jm.NetworkGame(np.column_stack([np.arange(players), np.roll(np.arange(players), 1)]), [[4, 0], [3, 2]])
+
+
+def studies(size):
+    """Functions of one number, each on a problem that grows with `size`."""
+    key, matrix = jax.random.key(0), np.random.default_rng(0).random((3, 3))
+    markov, population, network = random_game((2, 2), 2 * size), jm.PopulationGame(matrix), ring(1000 * size)
+    policy, table = random_policy(markov), random_game((3 * size,) * 2, None)
+    groups, on_network = jm.games.n_player_stag_hunt(10 * size), random_policy(network)
+
+    def discounted(x):
+        return jm.MarkovGame(markov.rewards, markov.transitions, x)
+
+    def learner(x):
+        return learners.QLearning(0.01, learners.Boltzmann(x), discount=0.5)
+
+    def sampled(rule, game, start, steps, **options):
+        return jm.simulate(rule, game, start, steps, key=key, save_every=steps, **options).policy[0]
+
+    q, shares = list(map(jm.QValues, policy)), ([0.3, 0.3, 0.4],)
+    return {
+        "values": lambda x: jm.values(discounted(x), policy),
+        "action_values": lambda x: jm.action_values(discounted(x), policy)[0],
+        "best_response": lambda x: jm.best_response(discounted(x), policy)[0],
+        "rollout (sampled)": lambda x: jm.rollout(discounted(x), policy, 0, 1000, key=key).rewards,
+        "until (sampled)": lambda x: sampled(learner(x), markov, q, 10**4, until=jm.StableGreedy(1000)),
+        "network, solve": lambda x: jm.solve(dynamics.BoltzmannQ(x), network, on_network, [0, 1]).policy[0],
+        "network (sampled)": lambda x: sampled(learner(x), network, (jm.QValues(on_network[0]),), 100),
+        "groups, solve": lambda x: jm.solve(dynamics.BoltzmannQ(x), groups, ([0.5, 0.5],), TS).policy[0],
+        "Fermi (sampled)": lambda x: sampled(populations.Fermi(100 * size, x, 0.01), population, shares, 10**5),
+        "WrightFisher (sampled)": lambda x: sampled(populations.WrightFisher(100 * size, x), population, shares, 1000),
+        "fixation": lambda x: jm.fixation(populations.Moran(1000 * size, x), population),
+        "long_run, rare mutations": lambda x: jm.long_run(populations.Fermi(1000 * size, x), population).shares,
+        "long_run (no gradient)": lambda x: jm.long_run(populations.Fermi(10 * size, x, 0.01), population).shares,
+        "alpha_rank (no gradient)": lambda x: jm.alpha_rank(table, x, 50).mass,
+        "fluctuations": lambda x: jm.fluctuations(learner(x), markov, q, [0, 1000]).std[0],
+    }
+
+
+def study_call(name, size, interface):
+    function, numbers = studies(size)[name], np.linspace(0.3, 0.7, 32)
+
+    def first(x):
+        return function(x).ravel()[-1]
+
+    call, *arguments = {
+        "one": (function, 0.5),
+        "batch of 32": (function, numbers),
+        "sweep": (jm.sweep, first, {"x": numbers}),
+        "jit(grad)": (jax.jit(jax.grad(first)), 0.5),
+    }[interface]
+    return lambda: call(*arguments)
+
+
 def analysis_call(name, size):
     return analyses(random_game(*GAMES[size]))[name]
 
@@ -193,6 +248,18 @@ if __name__ == "__main__":
     )
     names = list(analyses(random_game((2, 2), None)))
     table("Analysis", ANALYSED, {name: [(analysis_call, name, size) for size in ANALYSED] for name in names})
+    ways = ["one", "batch of 32", "sweep", "jit(grad)"]
+    table(
+        "Study",
+        ways,
+        {
+            name + ", ten times the size" * (size > 1): [
+                None if "grad" in way and "(" in name else (study_call, name, size, way) for way in ways
+            ]
+            for name in studies(1)
+            for size in (1, 10)
+        },
+    )
     jobs = [
         "solve, 50,000 runs",
         "simulate, 10,000 steps",

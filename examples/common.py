@@ -5,7 +5,10 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+from jaxmal.plot import COLOURS
+
 _chosen = argparse.Namespace()
+plt.rc("axes", prop_cycle=plt.cycler(color=COLOURS))
 
 
 def options(description):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from common import options
+from common import options, panels, save
 
 import jaxmal as jm
 
@@ -41,8 +41,13 @@ for _ in range(steps):
 
 change = np.asarray(rewards - ORIGINAL.rewards[0])
 print(f"The change has length {np.linalg.norm(change):.3f}. For the row player, by state:\n{change.round(3)}")
+(ax,) = panels(1, width=5.6)
 for name, game in (("Before", game_of(ORIGINAL.rewards[0])), ("After", game_of(rewards))):
     runs = jm.simulate(
-        jm.learners.Automata(1e-3), game, STARTS, 1000 * HORIZON, key=jax.random.key(0), runs=50, save_every=10**6
+        jm.learners.Automata(1e-3), game, STARTS, 1000 * HORIZON, key=jax.random.key(0), runs=50, save_every=1000
     )
     print(f"{name}: real automata cooperate with probability {np.mean([x[..., 0] for x in runs.final.policy]):.3f}")
+    ax.plot(runs.ts, np.mean([x[..., 0] for x in runs.policy], (0, 1, 2, 4)), label=f"{name.lower()} the change")
+ax.set(xlabel="step", ylabel="mean probability of cooperating", ylim=(0, 1))
+ax.legend(frameon=False)
+save("design_by_gradient")

@@ -2,8 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from common import options
+from common import options, panels, save
 
 import jaxmal as jm
 
@@ -16,9 +17,8 @@ def learner(numbers):
 
 
 true = jm.learners.QLearning(0.15, jm.learners.Boltzmann(0.8))
-played = jm.simulate(true, game, start, 200, key=jax.random.key(0), runs=20 if quick else 200, record=True)
-# With a save after every step, the frequencies are the joint actions themselves.
-actions = played.frequencies.sum(-1).argmax(-1), played.frequencies.sum(-2).argmax(-1)
+played = jm.simulate(true, game, start, 200, key=jax.random.key(0), runs=20 if quick else 200, trace=True)
+actions = played.actions
 optimiser = optax.adam(optax.cosine_decay_schedule(0.1, 200))
 
 
@@ -36,3 +36,17 @@ fitted = learner(numbers)
 print(
     f"learning rate {fitted.learning_rate:.3f} (true 0.15), temperature {fitted.exploration.temperature:.3f} (true 0.8)"
 )
+
+
+def fit(rate, temperature):
+    guess = jm.learners.QLearning(rate, jm.learners.Boltzmann(temperature))
+    return {"log-likelihood per run": jm.log_likelihood(guess, game, start, actions).mean()}
+
+
+(ax,), size = panels(1, width=5.6), 5 if quick else 40
+found = jm.sweep(fit, {"rate": np.linspace(0.05, 0.3, size), "temperature": np.linspace(0.6, 1.1, size)})
+jm.plot.heat_map(found["log-likelihood per run"], ax=ax)
+ax.plot(0.15, 0.8, "o", color="black", markerfacecolor="none", markersize=10, label="true")
+ax.plot(fitted.learning_rate, fitted.exploration.temperature, "+", color="black", label="fitted")
+ax.legend()
+save("fit_learner")

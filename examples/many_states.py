@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from common import options, save
+from common import options, panels, save
 
 import jaxmal as jm
 
@@ -12,7 +12,7 @@ game = jm.MarkovGame(
     rng.random((3, states, 2, 2, 2)), rng.dirichlet(np.full(states, 0.2), (states, 2, 2, 2)), action_names=["L", "R"]
 )
 
-print(jm.cells(game, 0))
+print(cells := jm.cells(game, 0))
 print(jm.cell_boundaries(game, 0, points=64))
 start = jm.random_policy(game, jax.random.key(0))
 if not quick:
@@ -22,6 +22,9 @@ path = jm.solve(jm.dynamics.PiecewiseReplicator(), game, start, np.linspace(0, 3
 print(
     f"Its path switches {path.switches.count} times; its last regret is {jm.regret(game, path.final.policy).max():.2g}."
 )
-ax = jm.plot.square(game, (0, "L"), (1, "L"), state=1)
-jm.plot.cell_map(game, 0, base=start, ax=ax).set_title("A slice of the cells of state 0")
+# The slices go through a policy that lies in one of the small cells.
+base = [x[min(3, len(cells) - 1)] for x in cells.witness]
+for state, ax in enumerate(panels(min(states - 1, 2), width=6.2), 1):
+    jm.plot.square(game, (0, "L"), (1, "L"), state=state, ax=ax)
+    jm.plot.cell_map(game, 0, base=base, ax=ax).set_title(f"The cells of state 0, over state {state}")
 save("many_states")

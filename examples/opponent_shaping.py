@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from common import options
+from common import options, panels, save
 
 import jaxmal as jm
 
@@ -30,6 +30,11 @@ def learn(logits, foresight):
 
 
 starts = jax.random.normal(jax.random.key(0), (pairs, 2, 4))
+(ax,) = panels(1, width=5.6)
 for name, foresight in ("Naive", 0.0), ("Aware", 3.0):
-    reward = jax.vmap(learn, (0, None))(starts, foresight).mean()
-    print(f"{name} learners earn {reward:.2f} a step, where cooperation pays -1 and defection -2.")
+    rewards = jax.vmap(learn, (0, None))(starts, foresight)
+    print(f"{name} learners earn {rewards.mean():.2f} a step, where cooperation pays -1 and defection -2.")
+    ax.hist(rewards, jnp.linspace(-2.025, -0.975, 22), label=f"{name.lower()} learners", alpha=0.8)
+ax.set(xlabel="reward per step (−2: defection, −1: cooperation)", ylabel="pairs of learners")
+ax.legend(frameon=False)
+save("opponent_shaping")

@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from common import options
+from common import options, panels, save
 
 import jaxmal as jm
 from jaxmal import dynamics
@@ -35,3 +35,9 @@ gaps = {
 print(f"{'Largest gap along a path':28}median   worst")
 for name in sorted(gaps, key=lambda name: np.median(gaps[name])):
     print(f"{name:28}{np.median(gaps[name]):6.3f}  {gaps[name].max():6.3f}")
+
+(ax,) = panels(1, width=6.4, height=2.8)
+for name, own in gaps.items():
+    ax.semilogx(own, [name] * len(own), "o", color=jm.plot.COLOURS[0], alpha=0.6)
+ax.set(xlabel="largest gap from the mean of real automata, for each start", ylim=(3.5, -0.5))
+save("rank_models")

@@ -41,7 +41,8 @@ def automata(game, starts, time, rate=RATE, **frozen):
 
 
 def figure_1():
-    game = jm.games.prisoners_dilemma(1, 0.3, 0.2, 0)
+    payoffs = jm.games.prisoners_dilemma(1, 0.3, 0.2, 0).payoffs
+    game = jm.NormalFormGame(payoffs, player_names=PD.player_names, action_names=("D", "C"))
     starts, (left, right) = jm.policy_grid(game, 4), panels(2)
     for ax, title in ((left, "(a) Replicator field"), (right, "(b) Automata at rate 0.001")):
         plot.square(game, (0, "C"), (1, "C"), ax=ax).set_title(title)

@@ -14,6 +14,6 @@ INSTALLED, WANTED = ENVIRONMENT / "installed.toml", (ROOT / "pyproject.toml").re
 if not INSTALLED.exists() or INSTALLED.read_bytes() != WANTED:
     print(f"Installing jaxmal into {ENVIRONMENT}", flush=True)
     venv.create(ENVIRONMENT, with_pip=True)
-    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "--editable", f"{ROOT}[test,lint]"], check=True)
+    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "--editable", f"{ROOT}[test,lint,docs]"], check=True)
     INSTALLED.write_bytes(WANTED)
 sys.exit(subprocess.run([PYTHON, *sys.argv[1:]]).returncode)

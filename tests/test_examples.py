@@ -24,14 +24,14 @@ EXPECTED = {
     "chaos_map": (r"chaotic at [1-8] of 9", 1),
     "collusion": (r"32 of 32 runs(?s:.*)monopoly: 0\.[5-8]\d\d ±(?s:.*)falls from 1\.[67]\d to 1\.[56]", 1),
     "cooperation_sweep": ("", 1),
-    "design_by_gradient": (r"Before.* 0\.[0-5]\d*\nAfter.* (0\.[89]|1\.0)", 0),
+    "design_by_gradient": (r"Before.* 0\.[0-5]\d*\nAfter.* (0\.[89]|1\.0)", 1),
     "finite_population": (r"231 states(?s:.*)at most 0\.0[01]", 1),
-    "fit_learner": (r"rate 0\.1[3-6].*temperature 0\.[78]", 0),
+    "fit_learner": (r"rate 0\.1[3-6].*temperature 0\.[78]", 1),
     "many_states": (r"\d+ cells", 1),
     "network_convergence": (r"ring: 9 of 9(?s:.*)complete graph: 9 of 9", 1),
-    "opponent_shaping": (r"Naive learners earn -(1\.9|2\.0).*\nAware learners earn -1\.[0-3]", 0),
+    "opponent_shaping": (r"Naive learners earn -(1\.9|2\.0).*\nAware learners earn -1\.[0-3]", 1),
     "predicted_spread": (r"spread 0\.0(29|3[0-5]); the prediction is 0\.032", 1),
-    "rank_models": (r"worst\nMeanField", 0),
+    "rank_models": (r"worst\nMeanField", 1),
 }
 
 
@@ -86,3 +86,10 @@ def test_the_examples_in_docstrings(float32, tmp_path, monkeypatch):
             runner.run(example)
     plt.close("all")
     assert runner.tries and not runner.failures
+
+
+def test_every_public_name_has_an_example_and_every_script_a_picture():
+    modules = jm, jm.games, jm.learners, jm.dynamics, jm.populations, jm.plot
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    assert [name for name, thing in public.items() if callable(thing) and ">>>" not in (thing.__doc__ or "")] == []
+    assert {path.stem for path in ROOT.glob("docs/gallery/*.png")} == set(EXPECTED)

@@ -229,3 +229,9 @@ def test_log_likelihood_matches_a_numpy_replay():
         ours(numbers, actions[::-1])
     with pytest.raises(ValueError, match="states is missing"):
         ours(numbers, states=None)
+
+
+@pytest.mark.parametrize("wrong", [jm.learners.EpsilonGreedy(0.01), jm.learners.Boltzmann, jm.games.stag_hunt(), None])
+def test_a_parameter_of_the_wrong_kind_is_named(wrong):
+    with pytest.raises(TypeError, match="temperature is"):
+        jm.dynamics.Sarsa(0.1, wrong)

@@ -77,7 +77,7 @@ def test_analyses_fail_point_by_point_too():
 
 
 SCRIPT = """
-import sys, jax, numpy as np
+import sys, time, jax, numpy as np
 if len(sys.argv) > 2:
     jax.distributed.initialize(sys.argv[2], 2, int(sys.argv[3]), coordinator_bind_address=sys.argv[2])
 import jaxmal as jm
@@ -86,7 +86,13 @@ def learned(epsilon, key):
     learner = jm.learners.QLearning(0.1, jm.learners.EpsilonGreedy(epsilon))
     return jm.simulate(learner, jm.games.stag_hunt(), [jm.QValues([0, 0])] * 2, 40, key=key, save_every=40).q[0][-1]
 
-np.save(sys.argv[1], jm.sweep(learned, {"epsilon": np.linspace(0, 1, 1001)}, key=jax.random.key(0)).value)
+def swept(**options):
+    return jm.sweep(learned, {"epsilon": np.linspace(0, 1, 1001)}, key=jax.random.key(0), **options).value
+
+# One share ends over a minute after the other.
+time.sleep(62 * (sys.argv[3:] == ["1"]))
+np.save(sys.argv[1], found := swept())
+assert not sys.argv[2:] or found.identical(swept(checkpoint=sys.argv[1].rsplit("/", 1)[0] + "/store"))
 """
 
 

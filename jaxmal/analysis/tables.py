@@ -50,7 +50,9 @@ def policy_columns(labels: Labels, policy: Sequence[Any]) -> dict[str, list[str]
     def described(player: int, x: Any) -> str:
         if (rows := labels.rows(player)) is None:
             return mixture(x, labels.actions[player])
-        parts = [f"{row}: {mixture(own, labels.actions[player])}" for row, own in zip(rows[:_MOST_STATES], x, strict=False)]
+        parts = [
+            f"{row}: {mixture(own, labels.actions[player])}" for row, own in zip(rows[:_MOST_STATES], x, strict=False)
+        ]
         return " | ".join(parts + ["…"] * (len(rows) > _MOST_STATES))
 
     return {

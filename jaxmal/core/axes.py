@@ -35,7 +35,7 @@ def own_axes(rank: int | Callable[[Any, Any], int]) -> dict[str, Any]:
     Returns:
         A dict for `equinox.field(metadata=...)`.
 
-    Example:
+    Examples:
         >>> print(jm.own_axes(1))
         {'rank': 1}
     """

@@ -5,7 +5,7 @@ A condition is written once, as a `Requirement`. On concrete values it raises; o
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -87,6 +87,15 @@ def as_count(name: str, value: Any, least: int = 1, most: int | None = None) -> 
     if most is not None and count > most:
         raise ValueError(f"{name} is {count:,}, but the limit here is {most:,}.")
     return count
+
+
+def count_of(name: str, least: int = 1, most: int | None = None) -> Callable[[int], int]:
+    """`as_count`, for a field's converter. Its annotation shows in the class's signature."""
+
+    def convert(value: int) -> int:
+        return as_count(name, value, least, most)
+
+    return convert
 
 
 def finite(name: str, values: Any) -> Requirement:

@@ -7,6 +7,7 @@ equal lambda.
 import dataclasses
 import hashlib
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,10 @@ class Traced:
     def results(self) -> Any:
         return self.structure.unflatten(atom.aval for atom in self.jaxpr.outvars)
 
+    def digest(self, lifted: Sequence[Any]) -> str:
+        """The same in every process that traces the same function, with the same values."""
+        return digest((self.structure, self.fingerprint, tuple(map(_of_array, lifted))))
+
     def reads(self, index: int) -> bool:
         """Whether the results depend on one of the arguments' leaves."""
         atoms = [*self.jaxpr.outvars, *(atom for equation in _needed(self.jaxpr) for atom in equation.invars)]
@@ -74,6 +79,18 @@ class _Hashed(tuple[Any, ...]):
 
     def __hash__(self) -> int:
         return vars(self).get("hash") or vars(self).setdefault("hash", super().__hash__())
+
+
+def digest(value: Any) -> str:
+    """Of nested tuples, arrays, programs, and whatever else its `repr` identifies."""
+    if hasattr(value, "jaxpr"):
+        value = _of_parameter(value if hasattr(value, "eqns") else value.jaxpr)
+    if isinstance(value, np.ndarray | jax.Array):
+        value = _of_array(value)
+    # Addresses and folders differ between processes.
+    text = "".join(map(digest, value)) if isinstance(value, tuple) else repr(value)
+    text = text if isinstance(value, tuple | bytes) else re.sub(r" at (0x\w+|\S*[/\\])", "", text)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def is_key(array: Any) -> bool:

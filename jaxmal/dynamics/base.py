@@ -96,7 +96,19 @@ def of_averages(play: Play, player: int, motion: Logits, by_visit: bool) -> tupl
 
 
 class Dynamics(Model):
-    """A flow on the simplex: define `velocity`."""
+    """A flow on the simplex: define `velocity`.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> class Drift(jm.dynamics.Dynamics):
+        ...     def velocity(self, x, f, legal):
+        ...         return f / f.sum() - x
+        >>> model, point = Drift(), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.0714
+    """
 
     @abc.abstractmethod
     def velocity(self, x: Vector, f: Vector, legal: Legal) -> Vector:
@@ -121,7 +133,19 @@ class InLogs(Model):
 
 
 class Selection(InLogs):
-    """A flow `ẋ = x (g − x·g)`: define the fitness `g`. It is solved in log coordinates, and zeros stay zero."""
+    """A flow `ẋ = x (g − x·g)`: define the fitness `g`. It is solved in log coordinates, and zeros stay zero.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> class Cautious(jm.dynamics.Selection):
+        ...     def fitness(self, x, f, log_x):
+        ...         return f / 2
+        >>> model, point = Cautious(), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.1250
+    """
 
     @abc.abstractmethod
     def fitness(self, x: Vector, f: Vector, log_x: Vector) -> Vector:

@@ -30,6 +30,15 @@ class MeanField(Model):
 
     `iterate` gives that difference equation and `solve` its continuous-time limit; both count time in steps. Where the
     policy jumps, as under `EpsilonGreedy`, `solve` takes fixed steps of `resolution` / learning rate.
+
+    Args:
+        learner: or a process from `jaxmal.populations`.
+        resolution: of the fixed steps.
+
+    Examples:
+        >>> model, point = jm.dynamics.MeanField(jm.learners.Hedge(0.1)), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.0250
     """
 
     learner: Learner

@@ -1,6 +1,5 @@
 """Piecewise replicator dynamics (Vrancx, Tuyls, Westra and Nowé, 2008)."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -12,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxmal.core.axes import Module, over_batch, own_axes, replace
-from jaxmal.core.checks import Requirement, as_count
+from jaxmal.core.checks import Requirement, count_of
 from jaxmal.core.derivatives import without_derivative
 from jaxmal.dynamics.base import Model
 from jaxmal.dynamics.replicator import StateGameReplicator
@@ -60,12 +59,19 @@ class PiecewiseReplicator(StateGameReplicator):
 
     That game is the mean of `J[s]` over the policies with those best replies, among `samples` quasi-random ones. Where
     the sample has none, it is `J[s]` itself. A run fails if it changes cell more than `max_switches` times.
+
+    Args:
+        samples: for the mean games.
+        max_switches: in one run.
+
+    Examples:
+        >>> model, point = jm.dynamics.PiecewiseReplicator(samples=16), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.2500
     """
 
-    samples: int = eqx.field(default=2**14, static=True, converter=functools.partial(as_count, "samples", most=2**20))
-    max_switches: int = eqx.field(
-        default=256, static=True, converter=functools.partial(as_count, "max_switches", most=10**6)
-    )
+    samples: int = eqx.field(default=2**14, static=True, converter=count_of("samples", most=2**20))
+    max_switches: int = eqx.field(default=256, static=True, converter=count_of("max_switches", most=10**6))
     means: MeanGames | None = eqx.field(default=None, init=False, repr=False)
     held: Any = eqx.field(default=None, init=False, repr=False)
 

@@ -16,7 +16,16 @@ from jaxmal.learners.rule import Parameter
 
 
 class BoltzmannQ(Selection):
-    """`ẋ = x (f − x·f) / τ − x (ln x − x·ln x)`: frequency-adjusted Q-learning. It rests at logit equilibria."""
+    """`ẋ = x (f − x·f) / τ − x (ln x − x·ln x)`: frequency-adjusted Q-learning. It rests at logit equilibria.
+
+    Args:
+        temperature: τ.
+
+    Examples:
+        >>> model, point = jm.dynamics.BoltzmannQ(0.5), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.5000
+    """
 
     temperature: Parameter
 
@@ -30,7 +39,17 @@ class BoltzmannQ(Selection):
 
 
 class LenientBoltzmannQ(BoltzmannQ):
-    """`BoltzmannQ` in which `f` is the expected best of κ = `leniency` payoffs of each action."""
+    """`BoltzmannQ` in which `f` is the expected best of κ = `leniency` payoffs of each action.
+
+    Args:
+        temperature: τ.
+        leniency: κ.
+
+    Examples:
+        >>> model, point = jm.dynamics.LenientBoltzmannQ(0.5, 3), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.5000
+    """
 
     leniency: Parameter = 5
 
@@ -52,7 +71,16 @@ class LenientBoltzmannQ(BoltzmannQ):
 
 
 class PolicyGradient(Selection):
-    """`ẋ = x (x g − Σ x² g)`, with `g = f − x·f`: gradient ascent on the logits of a softmax policy."""
+    """`ẋ = x (x g − Σ x² g)`, with `g = f − x·f`: gradient ascent on the logits of a softmax policy.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> model, point = jm.dynamics.PolicyGradient(), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.1250
+    """
 
     shift_invariant: ClassVar[bool] = True
 
@@ -78,14 +106,36 @@ class _TemporalDifference(Selection):
 
 
 class ActorCritic(_TemporalDifference):
-    """`x′ ∝ x exp(α (Q − V) / τ)`, with `V = (I − γP)⁻¹ r̄` and `Q = r + γ T V`. Time counts steps."""
+    """`x′ ∝ x exp(α (Q − V) / τ)`, with `V = (I − γP)⁻¹ r̄` and `Q = r + γ T V`. Time counts steps.
+
+    Args:
+        learning_rate: α.
+        temperature: τ.
+        discount: γ, by default the game's.
+
+    Examples:
+        >>> model, point = jm.dynamics.ActorCritic(0.1), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.0250
+    """
 
     def fitness(self, x: Vector, f: Vector, log_x: Vector) -> Vector:
         return self.learning_rate / self.temperature * f
 
 
 class Sarsa(_TemporalDifference):
-    """`x′ ∝ x exp(α (Q / τ − ln x))`, with `Q` as in `ActorCritic`. Time counts steps."""
+    """`x′ ∝ x exp(α (Q / τ − ln x))`, with `Q` as in `ActorCritic`. Time counts steps.
+
+    Args:
+        learning_rate: α.
+        temperature: τ.
+        discount: γ, by default the game's.
+
+    Examples:
+        >>> model, point = jm.dynamics.Sarsa(0.1), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.0250
+    """
 
     def fitness(self, x: Vector, f: Vector, log_x: Vector) -> Vector:
         return self.learning_rate * (f / self.temperature - log_x)

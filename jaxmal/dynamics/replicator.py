@@ -17,7 +17,16 @@ from jaxmal.learners.rule import Legal, Memory, Parameter
 
 
 class StateGameReplicator(Selection):
-    """`ẋ[s] = x[s] (f − x[s]·f)`, with `f` from the state game `J[s]` as it changes with the other states' policies."""
+    """`ẋ[s] = x[s] (f − x[s]·f)`, with `f` from the state game `J[s]` as it changes with the other states' policies.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> model, point = jm.dynamics.StateGameReplicator(), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.2500
+    """
 
     shift_invariant: ClassVar[bool] = True
 
@@ -37,7 +46,7 @@ class Replicator(StateGameReplicator):
     Args:
         mutation: μ, the rate at which a member takes a random action. Payoffs may be negative.
 
-    Example:
+    Examples:
         >>> print(jm.vector_field(jm.dynamics.Replicator(mutation=0.2), jm.games.stag_hunt(), ([1, 0], [1, 0]))[0])
         [-0.1  0.1]
     """
@@ -81,7 +90,7 @@ class DiscreteReplicator(Selection):
 
     `solve` gives its differential equation, `ẋ = x (f / x·f − 1)`.
 
-    Example:
+    Examples:
         >>> model, start = jm.dynamics.DiscreteReplicator(), ([0.3, 0.7], [1, 0])
         >>> print(f"{jm.iterate(model, jm.games.stag_hunt(), start, 1).final.policy[0][0]:.3f}")
         0.364
@@ -107,7 +116,16 @@ class _Adjusted(DiscreteReplicator):
 
 
 class StateCoupledReplicator(StateGameReplicator):
-    """`ẋ[s] = π[s] x[s] (f − x[s]·f)`, with `f` from the state game (Hennes, Tuyls and Rauterberg, 2009)."""
+    """`ẋ[s] = π[s] x[s] (f − x[s]·f)`, with `f` from the state game (Hennes, Tuyls and Rauterberg, 2009).
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> model, point = jm.dynamics.StateCoupledReplicator(), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.2500
+    """
 
     def payoffs(self, play: Play, player: int) -> Float[Array, "states actions"]:
         return play.stationary[:, None] * super().payoffs(play, player)

@@ -20,6 +20,14 @@ class ReplicatorMutator(Dynamics):
 
     Payoffs are birth rates here: adding a constant changes the path, and negative ones can drive it off the simplex,
     which fails the run. A mutation into an illegal action does not happen.
+
+    Args:
+        mutation: M.
+
+    Examples:
+        >>> model, point = jm.dynamics.ReplicatorMutator([[0.9, 0.1], [0.1, 0.9]]), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.2000
     """
 
     mutation: Float[Array, "... actions actions"] = eqx.field(metadata=own_axes(2))
@@ -45,7 +53,16 @@ class ReplicatorMutator(Dynamics):
 
 
 class Logit(Dynamics):
-    """`ẋ = softmax(f / τ) − x`."""
+    """`ẋ = softmax(f / τ) − x`.
+
+    Args:
+        temperature: τ.
+
+    Examples:
+        >>> model, point = jm.dynamics.Logit(0.5), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.3808
+    """
 
     temperature: Parameter
 
@@ -64,7 +81,7 @@ class BestResponse(Dynamics):
     Args:
         resolution: the length of those steps, which is also the order of their error.
 
-    Example:
+    Examples:
         >>> path = jm.solve(jm.dynamics.BestResponse(), jm.games.matching_pennies(), ([1, 0], [1, 0]), [0, 20])
         >>> print(path.final.policy[0].round(2))
         [0.5 0.5]
@@ -86,7 +103,16 @@ class BestResponse(Dynamics):
 
 
 class Smith(Dynamics):
-    """`ẋ_i = Σ_j x_j [f_i − f_j]₊ − x_i Σ_j [f_j − f_i]₊`."""
+    """`ẋ_i = Σ_j x_j [f_i − f_j]₊ − x_i Σ_j [f_j − f_i]₊`.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> model, point = jm.dynamics.Smith(), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.5000
+    """
 
     shift_invariant: ClassVar[bool] = True
 
@@ -96,7 +122,16 @@ class Smith(Dynamics):
 
 
 class BrownVonNeumannNash(Dynamics):
-    """`ẋ = g − x Σ g`, with `g = [f − x·f]₊`."""
+    """`ẋ = g − x Σ g`, with `g = [f − x·f]₊`.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> model, point = jm.dynamics.BrownVonNeumannNash(), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.2500
+    """
 
     shift_invariant: ClassVar[bool] = True
 
@@ -106,7 +141,16 @@ class BrownVonNeumannNash(Dynamics):
 
 
 class Projection(Dynamics):
-    """`ẋ` is the direction within the simplex that lies nearest to `f`."""
+    """`ẋ` is the direction within the simplex that lies nearest to `f`.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> model, point = jm.dynamics.Projection(), ([0.5, 0.5], [1, 0])
+        >>> print(f"{jm.vector_field(model, jm.games.stag_hunt(), point)[0][0]:.4f}")
+        0.5000
+    """
 
     shift_invariant: ClassVar[bool] = True
     # The velocity does jump on reaching a face, but `settle` carries the derivative's missing term.

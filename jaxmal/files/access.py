@@ -50,7 +50,7 @@ def read_game(
     Returns:
         A `NormalFormGame`, a `PopulationGame` or a `MarkovGame`.
 
-    Example:
+    Examples:
         >>> _ = open("dilemma.csv", "w").write(',C,D\\nC,"(3, 3)","(0, 5)"\\nD,"(5, 0)","(1, 1)"')
         >>> print(jm.read_game("dilemma.csv"))
         NormalFormGame(player 0: C, D; player 1: C, D)
@@ -90,7 +90,7 @@ def write_game(game: Game, path: str | os.PathLike[str]) -> None:
     Args:
         path: it ends in `.nfg`, `.csv`, `.tsv`, `.txt` or `.xlsx`. A name that the format cannot hold is refused.
 
-    Example:
+    Examples:
         >>> jm.write_game(jm.games.stag_hunt(), "hunt.nfg")
         >>> print(jm.read_game("hunt.nfg").action_names[0])
         ('stag', 'hare')

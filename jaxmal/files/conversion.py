@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxmal.core.checks import Numbers
 from jaxmal.games.base import Game, check_size
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.names import distinct_names
 from jaxmal.games.normal_form import NormalFormGame
 
 
-def convert_game(other: Any, *, discount: Any = None) -> Game:
+def convert_game(other: Any, *, discount: Numbers | None = None) -> Game:
     """A Nashpy, QuantEcon, pygambit or OpenSpiel game in normal form, or a pyCRLD environment, as a game of jaxmal's.
 
     Args:
@@ -22,7 +23,7 @@ def convert_game(other: Any, *, discount: Any = None) -> Game:
     Returns:
         A `NormalFormGame`, or for pyCRLD a `MarkovGame`.
 
-    Example:
+    Examples:
         >>> import nashpy
         >>> print(jm.convert_game(nashpy.Game([[1, -1], [-1, 1]])).payoffs[1][0])
         [-1.  1.]

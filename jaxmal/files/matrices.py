@@ -69,11 +69,12 @@ def _matrix(sheet: Sheet, labels: str | None) -> _Matrix:
     left, top = (not any(map(is_payoff, side)) and len(side) > 0 for side in (grid[1:, 0], grid[0, 1:]))
     if not is_payoff(grid[0, 0]) and (top == left or not grid[0, 0]):
         top = left = True
-    left, top = map(int, LABELS[labels] if labels else (left, top))
+    left, top = LABELS[labels] if labels else (left, top)
     if not grid[top:, left:].size or (not labels and (top or left) and is_payoff(grid[0, 0])):
         raise ValueError("it has neither a_ and u_ columns nor a matrix of numbers, with labels or without")
     sides = list(map(unmarked, grid[top:, 0])) if left else None, list(map(unmarked, grid[0, left:])) if top else None
-    if all(text.endswith("%") or not is_payoff(text) for text in (body := grid[top:, left:]).flat):
+    body = grid[top:, left:]
+    if all(text.endswith("%") or not is_payoff(text) for text in body.flat):
         body = np.frompyfunc(lambda text: re.sub(r"(?<=\d) ?%$", "e-2", text), 1, 1)(body)
     return _Matrix(body, sides, [f"row {row} of {sheet.title or 'a matrix'}" for row in cells.index[top:]])
 
@@ -92,7 +93,7 @@ def _holds_pairs(matrices: list[_Matrix], typed: bool, decimal: str | None) -> b
     first, second = np.array([each.groups() for each in pairs if each]).T.reshape(2, -1, matrices[0].body.shape[1])
     if len(matrices) == 1 and (first != "0").any() and (typed or np.array_equal(first, second.T)):
         return True
-    if len(matrices) == 2 and not typed and not np.array_equal(*(each.body for each in matrices)):
+    if len(matrices) == 2 and not typed and not np.array_equal(matrices[0].body, matrices[1].body):
         return False
     raise ValueError(
         f'{texts[0]} is ambiguous. Pass decimal="," if it is one number, or give one table with decimal="." if it is '

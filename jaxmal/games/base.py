@@ -33,7 +33,7 @@ class Game(Module):
         players: makes a game of so many players with the same actions, who share one array `(players, actions)`.
             With neither, it is the game of one population.
 
-    Example:
+    Examples:
         >>> class Minority(jm.Game):
         ...     def expected_payoffs(self, policy):
         ...         return (policy[0] - policy[0].sum(0),)

@@ -15,9 +15,9 @@ from jaxtyping import Array, Bool, Float
 from jaxmal.backend import Job, Mode, run_batch
 from jaxmal.core.arrays import einsum
 from jaxmal.core.axes import Ranked, replace
-from jaxmal.core.checks import is_traced, real_dtype, satisfied
+from jaxmal.core.checks import Numbers, is_traced, real_dtype, satisfied
 from jaxmal.core.derivatives import variation
-from jaxmal.games.base import MAX_ENTRIES, Game, with_exact_discounts
+from jaxmal.games.base import MAX_ENTRIES, Game, PolicyLike, with_exact_discounts
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.normal_form import NormalFormGame
 from jaxmal.games.play import Play
@@ -116,7 +116,9 @@ def cell_mask(play: Play) -> Bool[Array, "states *actions"]:
     return jnp.asarray(equilibria_of(best_replies(game, Play(game, play.policy).state_games)))
 
 
-def stationary_distribution(game: Game, policy: Any, *, initial: Any = None) -> Float[Array, "... states"]:
+def stationary_distribution(
+    game: Game, policy: PolicyLike, *, initial: str | Numbers | None = None
+) -> Float[Array, "... states"]:
     """The long-run share of time in each state.
 
     Args:
@@ -125,7 +127,7 @@ def stationary_distribution(game: Game, policy: Any, *, initial: Any = None) -> 
     Returns:
         An array `(..., states)`.
 
-    Example:
+    Examples:
         >>> game = jm.with_memory(jm.games.prisoners_dilemma(), 1)
         >>> repeat = [[1, 0], [1, 0], [0, 1], [0, 1]], [[1, 0], [0, 1], [1, 0], [0, 1]]
         >>> print(jm.stationary_distribution(game, repeat, initial="C,D"))
@@ -134,7 +136,9 @@ def stationary_distribution(game: Game, policy: Any, *, initial: Any = None) -> 
     return evaluate(_stationary, game, policy, initial, pure=True)
 
 
-def average_reward(game: Game, policy: Any, *, initial: Any = None) -> Float[Array, "... players"]:
+def average_reward(
+    game: Game, policy: PolicyLike, *, initial: str | Numbers | None = None
+) -> Float[Array, "... players"]:
     """`π · r̄`: each player's long-run reward per step, whatever the game's discount.
 
     Args:
@@ -143,23 +147,46 @@ def average_reward(game: Game, policy: Any, *, initial: Any = None) -> Float[Arr
     Returns:
         An array `(..., players)`.
 
-    Example:
+    Examples:
         >>> print(jm.average_reward(jm.games.stag_hunt(), ([1, 0], [1, 0])))
         [4. 4.]
     """
     return evaluate(_average_reward, game, policy, initial, pure=True)
 
 
-def state_games(game: Game, policy: Any) -> NormalFormGame:
+def state_games(game: Game, policy: PolicyLike) -> NormalFormGame:
     """`J[s, a1..aN]`: the average reward when that joint action is played in s, and the policy elsewhere.
 
     The last batch axis of the result is the state. A state that play never returns to has a constant game.
+
+    Args:
+        policy: an array per player, with any leading axes.
+
+    Returns:
+        A batch of normal forms.
+
+    Examples:
+        >>> game = jm.games.two_state_prisoners_dilemma()
+        >>> print(f"{jm.state_games(game, ([[1, 0], [0.7, 0.3]], [[1, 0], [0.2, 0.8]])).payoffs[0][0, 0, 0]:.4f}")
+        0.2770
     """
     payoffs = evaluate(_state_games, game, policy)
     players = game.player_names if len(payoffs) == game.num_players else None
     return NormalFormGame(payoffs, player_names=players, action_names=[game.action_names[k] for k in game.seats])
 
 
-def cell_of(game: Game, policy: Any) -> Bool[Array, "... states joint_action"]:
-    """A mask of each state game's pure equilibria. Entries that differ only by rounding count as tied."""
+def cell_of(game: Game, policy: PolicyLike) -> Bool[Array, "... states joint_action"]:
+    """A mask of each state game's pure equilibria. Entries that differ only by rounding count as tied.
+
+    Args:
+        policy: an array per player, with any leading axes.
+
+    Returns:
+        A mask `(..., states, a1..aN)`.
+
+    Examples:
+        >>> print(jm.cell_of(jm.games.stag_hunt(), ([1, 0], [1, 0]))[0])
+        [[ True False]
+         [False  True]]
+    """
     return evaluate(cell_mask, game, policy, dtype=real_dtype())

@@ -35,7 +35,7 @@ class GroupGame(Game):
         actions: a count or a list of names.
         size: of a group.
 
-    Example:
+    Examples:
         >>> game = jm.GroupGame(lambda others: jnp.array([others[0] - 1, 0]), ["join", "stay out"], 5)
         >>> print(jm.action_values(game, ([0.5, 0.5],))[0])
         [1. 0.]
@@ -45,8 +45,8 @@ class GroupGame(Game):
     payoffs: Float[Array, "... ways actions"] = eqx.field(metadata=own_axes(2))
     size: int = eqx.field(static=True)
 
-    def __init__(self, payoff: Callable[[Array], Any], actions: Any, size: int) -> None:
-        super().__init__(list(actions) if np.ndim(actions) else actions)
+    def __init__(self, payoff: Callable[[Array], Any], actions: int | Sequence[str], size: int) -> None:
+        super().__init__(list(actions) if isinstance(actions, tuple) else actions)
         self.size, (count,) = as_count("size", size, most=MAX_PAYOFFS), self.num_actions
         if not callable(payoff):
             raise TypeError(f"payoff is {payoff!r:.60}, but needs to be a function of the other members' counts.")

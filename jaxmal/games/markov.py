@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import Shape, own_axes, replace
 from jaxmal.core.checks import (
+    Numbers,
     Requirement,
     as_numbers,
     as_real,
@@ -39,6 +40,11 @@ class MarkovGame(Game):
         legal: a mask `[s, a]` per player. Entries for illegal actions are unused but still need to be valid numbers.
         observations: for each player, the chances `O[s, o]` of what it sees, or a table `o[s]` of integers. Policies,
             Q-values and `legal` then have a row for each observation.
+
+    Examples:
+        >>> game = jm.MarkovGame([[[1, 0], [0, 0]]], successors=[[0, 1], [1, 0]], discount=0.5)
+        >>> print(jm.values(game, ([[1, 0], [0, 1]],))[:, 0])
+        [2. 1.]
     """
 
     rewards: tuple[Float[Array, "... states joint_action"], ...] = eqx.field(
@@ -62,12 +68,12 @@ class MarkovGame(Game):
 
     def __init__(
         self,
-        rewards: Any,
-        transitions: Any = None,
-        discount: Any = None,
-        initial: Any = None,
+        rewards: Numbers,
+        transitions: Numbers | None = None,
+        discount: Numbers | None = None,
+        initial: str | Numbers | None = None,
         *,
-        successors: Any = None,
+        successors: Numbers | None = None,
         next_state_rewards: bool = False,
         legal: Sequence[Any] | None = None,
         observations: Sequence[Any] | None = None,

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmal.core.checks import as_count
+from jaxmal.core.checks import Numbers, as_count
 from jaxmal.games.base import check_size
 from jaxmal.games.markov import MarkovGame
 from jaxmal.games.normal_form import NormalFormGame
@@ -16,12 +16,28 @@ MAX_HISTORIES = 10**6
 
 
 def with_memory(
-    game: NormalFormGame, length: int, *, discount: Any = None, initial: Any = None, observations: Any = None
+    game: NormalFormGame,
+    length: int,
+    *,
+    discount: Numbers | None = None,
+    initial: str | Numbers | None = None,
+    observations: Sequence[Numbers] | None = None,
 ) -> MarkovGame:
     """The Markov game whose state is the last `length` joint actions of a repeated game, oldest first.
 
     States are numbered in row-major order of those actions, and named as in "C,D | D,D". The keywords are those
     of `MarkovGame`.
+
+    Args:
+        game: the stage game.
+        length: the number of rounds that are remembered.
+
+    Returns:
+        A deterministic `MarkovGame`.
+
+    Examples:
+        >>> print(jm.with_memory(jm.games.prisoners_dilemma(), 1).state_names)
+        ('D,D', 'D,C', 'C,D', 'C,C')
     """
     if not isinstance(game, NormalFormGame):
         raise TypeError(f"game is a {type(game).__name__}, but with_memory needs a NormalFormGame.")

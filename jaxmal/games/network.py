@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmal.core.arrays import einsum
 from jaxmal.core.axes import own_axes, replace
-from jaxmal.core.checks import Requirement, as_real, finite
+from jaxmal.core.checks import Numbers, Requirement, as_real, finite
 from jaxmal.core.placement import placed
 from jaxmal.core.tables import row, rows_of
 from jaxmal.games.base import Game, Policy, check_size
@@ -32,7 +32,7 @@ class NetworkGame(Game):
         players: by default as many as the edges mention. A player without neighbours earns 0.
         average: whether each player's payoff is divided by its number of neighbours.
 
-    Example:
+    Examples:
         >>> path = jm.NetworkGame([[0, 1], [1, 2]], [[4, 0], [3, 2]])
         >>> print(jm.average_reward(path, ([[1, 0], [1, 0], [0, 1]],)))
         [4. 4. 3.]
@@ -49,9 +49,9 @@ class NetworkGame(Game):
     def __init__(
         self,
         edges: Any,
-        payoffs: Any = None,
+        payoffs: Numbers | None = None,
         *,
-        edge_payoffs: Any = None,
+        edge_payoffs: Numbers | None = None,
         players: int | None = None,
         average: bool = False,
         action_names: Sequence[Any] | None = None,

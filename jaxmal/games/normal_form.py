@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmal.core.axes import own_axes, replace
-from jaxmal.core.checks import Requirement, as_real, finite
+from jaxmal.core.checks import Numbers, Requirement, as_real, finite
 from jaxmal.core.closures import Closure
 from jaxmal.games.base import Game, Policy, per_player_arrays
 from jaxmal.games.names import as_action_names, as_names
@@ -41,10 +41,17 @@ class NormalFormGame(_OneState):
     """`payoffs[k][a1, ..., aN]` is player k's payoff; all players' arrays share one axis order.
 
     `action_names` is one list for all players or a list per player. Leading axes make a batch of games.
+
+    Args:
+        payoffs: an array per player.
+
+    Examples:
+        >>> print(jm.NormalFormGame(([[3, 0], [5, 1]], [[3, 5], [0, 1]]), action_names=["C", "D"]))
+        NormalFormGame(player 0: C, D; player 1: C, D)
     """
 
     def __init__(
-        self, payoffs: Any, *, player_names: Sequence[str] | None = None, action_names: Sequence[Any] | None = None
+        self, payoffs: Numbers, *, player_names: Sequence[str] | None = None, action_names: Sequence[Any] | None = None
     ) -> None:
         self.payoffs, counts = per_player_arrays("payoffs", payoffs, "one for each player's actions")
         self.player_names = as_names("player_names", player_names, len(counts), "player ")
@@ -65,10 +72,22 @@ class NormalFormGame(_OneState):
 
 
 class PopulationGame(_OneState):
-    """One population playing itself: `A[a, b]` is the payoff of a against b. Its policy is a 1-tuple."""
+    """One population playing itself: `A[a, b]` is the payoff of a against b. Its policy is a 1-tuple.
+
+    Args:
+        payoffs: a square matrix. Leading axes make a batch of games.
+
+    Examples:
+        >>> print(jm.average_reward(jm.PopulationGame([[4, 0], [3, 2]]), ([0.5, 0.5],)))
+        [2.25]
+    """
 
     def __init__(
-        self, payoffs: Any, *, player_names: Sequence[str] = ("population",), action_names: Sequence[Any] | None = None
+        self,
+        payoffs: Numbers,
+        *,
+        player_names: Sequence[str] = ("population",),
+        action_names: Sequence[Any] | None = None,
     ) -> None:
         self.payoffs = (_square(payoffs),)
         self.player_names = as_names("player_names", player_names, 1)
@@ -87,7 +106,7 @@ class PopulationGame(_OneState):
         Returns:
             A game without a table, whose policy is that of a `PopulationGame`.
 
-        Example:
+        Examples:
             >>> game = jm.PopulationGame.from_fitness(lambda x: -(x**2) * jnp.array([1, 4]), ["highway", "lane"])
             >>> print(jm.action_values(game, ([0.5, 0.5],))[0])
             [-0.25 -1.  ]

@@ -17,7 +17,7 @@ from scipy.stats.qmc import Sobol
 from jaxmal.core.arrays import normalise
 from jaxmal.core.axes import Ranked, batch_shape, over_batch
 from jaxmal.core.checks import Requirement, as_count, as_numbers, distribution, enforce, on_host
-from jaxmal.games.base import Game, Policy, check_size
+from jaxmal.games.base import Game, Policy, PolicyLike, check_size
 from jaxmal.games.names import index_of
 from jaxmal.games.user_games import code_of_game
 
@@ -85,7 +85,18 @@ def as_users_see(game: Game, arrays: Any) -> Any:
 
 
 def uniform_policy(game: Game) -> Policy:
-    """Equal probability on each legal action."""
+    """Equal probability on each legal action.
+
+    Args:
+        game: of any kind.
+
+    Returns:
+        An array per player.
+
+    Examples:
+        >>> print(jm.uniform_policy(jm.games.stag_hunt())[0])
+        [0.5 0.5]
+    """
 
     def one(game: Game) -> Policy:
         return as_users_see(game, tuple(normalise(1.0 * game.legal_actions(k)) for k in range(game.num_players)))
@@ -94,7 +105,19 @@ def uniform_policy(game: Game) -> Policy:
 
 
 def random_policy(game: Game, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Policy:
-    """Policies drawn uniformly from each simplex of legal actions, with leading axes `shape`."""
+    """Policies drawn uniformly from each simplex of legal actions, with leading axes `shape`.
+
+    Args:
+        key: a JAX key.
+        shape: a count, or a tuple of them.
+
+    Returns:
+        An array per player.
+
+    Examples:
+        >>> print(jm.random_policy(jm.games.stag_hunt(), jax.random.key(0), 5)[0].shape)
+        (5, 2)
+    """
     leading = tuple(as_count("shape", size, 0) for size in (shape if isinstance(shape, Sequence) else (shape,)))
     keys = jax.random.split(key, check_game(game).num_players)
 
@@ -106,11 +129,23 @@ def random_policy(game: Game, key: PRNGKeyArray, shape: int | Sequence[int] = ()
     return tuple(map(draw, range(game.num_players)))
 
 
-def policy_grid(game: Game, points: int, *, state: int | str | None = None, base: Any = None) -> Policy:
+def policy_grid(game: Game, points: int, *, state: int | str | None = None, base: PolicyLike | None = None) -> Policy:
     """Interior policies on a lattice with `points` values along each edge of a simplex, along one leading axis.
 
     With two actions the first has probability (i + ½) / points. Given a `state`, only that state varies and the others
     follow `base`, by default the uniform policy.
+
+    Args:
+        points: along each edge.
+        state: by index or name.
+        base: a policy.
+
+    Returns:
+        An array per player.
+
+    Examples:
+        >>> print(jm.policy_grid(jm.PopulationGame([[4, 0], [3, 2]]), 4)[0][:, 0])
+        [0.125 0.375 0.625 0.875]
     """
     points = as_count("points", points)
     check_game(game, single="policy_grid")

@@ -1,7 +1,7 @@
 """From a policy to its values, and from Q-values back to a policy."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxmal.backend import Job, Mode, run_batch
 from jaxmal.core.arrays import greedy
 from jaxmal.core.axes import Ranked
-from jaxmal.games.base import Game, Policy
+from jaxmal.games.base import Game, Policy, PolicyLike
 from jaxmal.games.evaluation import evaluate
 from jaxmal.games.play import Play
 from jaxmal.games.policies import (
@@ -56,7 +56,7 @@ def _action_values(play: Play) -> Policy:
     return as_users_see(game, tuple(map(one, players)))
 
 
-def values(game: Game, policy: Any) -> Float[Array, "... states players"]:
+def values(game: Game, policy: PolicyLike) -> Float[Array, "... states players"]:
     """`V = r̄ + γ P V`. Without a discount it is the differential value `h = r̄ − g + P h`, whose long-run mean is 0.
 
     Args:
@@ -65,7 +65,7 @@ def values(game: Game, policy: Any) -> Float[Array, "... states players"]:
     Returns:
         An array `(..., states, players)`.
 
-    Example:
+    Examples:
         >>> game = jm.with_memory(jm.games.stag_hunt(), 0, discount=0.5)
         >>> print(jm.values(game, ([[1, 0]], [[1, 0]])))
         [[8. 8.]]
@@ -73,7 +73,7 @@ def values(game: Game, policy: Any) -> Float[Array, "... states players"]:
     return evaluate(_values, game, policy, pure=True)
 
 
-def action_values(game: Game, policy: Any) -> Policy:
+def action_values(game: Game, policy: PolicyLike) -> Policy:
     """`Q = r + γ T V`, averaged over the others' actions, or without a discount `Q = r − g + T h`.
 
     Args:
@@ -82,14 +82,14 @@ def action_values(game: Game, policy: Any) -> Policy:
     Returns:
         An array per player, in the shape of its policy.
 
-    Example:
+    Examples:
         >>> print(jm.action_values(jm.games.stag_hunt(), ([1, 0], [1, 0]))[0])
         [4. 3.]
     """
     return evaluate(_action_values, game, policy, pure=True)
 
 
-def greedy_policy(game: Game, q: Any) -> Policy:
+def greedy_policy(game: Game, q: PolicyLike) -> Policy:
     """The legal actions with the highest Q-value. Tied ones share equally.
 
     Args:
@@ -98,7 +98,7 @@ def greedy_policy(game: Game, q: Any) -> Policy:
     Returns:
         An array per player.
 
-    Example:
+    Examples:
         >>> print(*jm.greedy_policy(jm.games.stag_hunt(), ([1, 2], [3, 3])))
         [0. 1.] [0.5 0.5]
     """

@@ -26,6 +26,16 @@ class Automata(Learner):
 
     In a Markov game each state has an automaton, which learns on the next visit from β = Δr / Δt, the reward per step
     since the last one. With `cumulative=True`, Δr and Δt are summed over all the times that the action was taken there.
+
+    Args:
+        learning_rate: α.
+        penalty_rate: α_p.
+
+    Examples:
+        >>> learner, start = jm.learners.Automata(0.1, 0.1), ([1, 0], [0, 1])
+        >>> run = jm.simulate(learner, jm.games.prisoners_dilemma(0.5, 0.3, 0.2, 0), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.policy[0][0]:.3f}")
+        0.950
     """
 
     learning_rate: Parameter

@@ -18,7 +18,12 @@ from jaxmal.learners.rule import Legal, Memory, Rule, is_change
 
 
 class Transition(NamedTuple):
-    """One step, as one player sees it. In a game with observations, its states are the player's observations."""
+    """One step, as one player sees it. In a game with observations, its states are the player's observations.
+
+    Examples:
+        >>> print(jm.learners.Transition._fields[:3])
+        ('state', 'action', 'reward')
+    """
 
     state: Int[Array, ""]
     action: Int[Array, ""]
@@ -59,7 +64,19 @@ def uniform_on_others(chosen: Float[Array, " actions"], legal: Legal) -> Float[A
 
 
 class Learner(Rule):
-    """A sampled rule: define `update`, and `policy` unless the memory is the policy itself."""
+    """A sampled rule: define `update`, and `policy` unless the memory is the policy itself.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> class Habit(jm.learners.Learner):
+        ...     def update(self, memory, transition):
+        ...         return transition.chosen - memory
+        >>> run = jm.simulate(Habit(), jm.games.stag_hunt(), ([0.5, 0.5], [1, 0]), 1, key=jax.random.key(0))
+        >>> print(run.final.policy[0].max())
+        1.0
+    """
 
     # Why the rule has no mean field, if it has none.
     no_mean_field: ClassVar[str] = ""
@@ -161,7 +178,17 @@ class DelayedLearner(Learner):
 
 
 class Fixed(Learner):
-    """`x′ = x`: a player who keeps the policy that it starts with. It can also stand in a tuple of dynamics."""
+    """`x′ = x`: a player who keeps the policy that it starts with. It can also stand in a tuple of dynamics.
+
+    Args:
+        frozen: it makes no difference.
+
+    Examples:
+        >>> learner, start = jm.learners.Fixed(), ([0.5, 0.5], [1, 0])
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.policy[0][0]:.3f}")
+        0.500
+    """
 
     learns: ClassVar[bool] = False
 

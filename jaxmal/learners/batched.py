@@ -43,7 +43,7 @@ class Batched(_Wrapper):
         learner: any that learns at once, in the state that it is in. Its mean field runs `size` times as slowly.
         size: the steps in a batch, whichever states they are played in.
 
-    Example:
+    Examples:
         >>> learner, start = jm.learners.Batched(jm.learners.Hedge(1.0), 3), ([0.5, 0.5], [1, 0])
         >>> print(jm.simulate(learner, jm.games.stag_hunt(), start, 3, key=jax.random.key(0)).policy[0][:, 0] > 0.5)
         [False False False  True]

@@ -24,6 +24,16 @@ class Greedy(NamedTuple):
 
 
 class Exploration(Parametrised):
+    """A way to turn Q-values into a policy: define `policy(q, legal)`.
+
+    Examples:
+        >>> class Proportional(jm.learners.Exploration):
+        ...     def policy(self, q, legal):
+        ...         return legal * q / (legal * q).sum()
+        >>> print(Proportional().policy(jnp.array([1.0, 0.0]), jnp.array([True, True])))
+        [1. 0.]
+    """
+
     switches: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -35,7 +45,15 @@ class Exploration(Parametrised):
 
 
 class EpsilonGreedy(Exploration):
-    """`x = ε / n + (1 − ε) [Q is highest]`. Tied actions share the greedy part equally."""
+    """`x = ε / n + (1 − ε) [Q is highest]`. Tied actions share the greedy part equally.
+
+    Args:
+        epsilon: ε, the chance of a random action.
+
+    Examples:
+        >>> print(jm.learners.EpsilonGreedy(0.5).policy(jnp.array([1.0, 0.0]), jnp.array([True, True])))
+        [0.75 0.25]
+    """
 
     epsilon: Parameter
 
@@ -57,7 +75,15 @@ class EpsilonGreedy(Exploration):
 
 
 class Boltzmann(Exploration):
-    """`x ∝ exp(Q / τ)`."""
+    """`x ∝ exp(Q / τ)`.
+
+    Args:
+        temperature: τ.
+
+    Examples:
+        >>> print(f"{jm.learners.Boltzmann(1.0).policy(jnp.array([1.0, 0.0]), jnp.array([True, True]))[0]:.3f}")
+        0.731
+    """
 
     temperature: Parameter
 

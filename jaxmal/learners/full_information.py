@@ -13,7 +13,17 @@ from jaxmal.learners.rule import Assign, Legal, Memory, Parameter
 
 
 class Hedge(Learner):
-    """`x′ ∝ x exp(α u)`, where `u` is each action's payoff. Its mean field is the replicator equation."""
+    """`x′ ∝ x exp(α u)`, where `u` is each action's payoff. Its mean field is the replicator equation.
+
+    Args:
+        learning_rate: α.
+
+    Examples:
+        >>> learner, start = jm.learners.Hedge(1.0), ([0.5, 0.5], [1, 0])
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.policy[0][0]:.3f}")
+        0.731
+    """
 
     learning_rate: Parameter
 
@@ -44,7 +54,7 @@ class OptimisticHedge(Learner):
     Args:
         learning_rate: α.
 
-    Example:
+    Examples:
         >>> model, start = jm.dynamics.MeanField(jm.learners.OptimisticHedge(0.2)), ([0.9, 0.1], [0.5, 0.5])
         >>> print(jm.iterate(model, jm.games.matching_pennies(), start, 5000).final.policy[0].round(3))
         [0.5 0.5]
@@ -86,6 +96,15 @@ class FictitiousPlay(_Tallying):
     """`x = argmax Σ u`: a best reply to the others' past joint actions, with ties shared.
 
     The start is played while all actions have paid the same.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> learner, start = jm.learners.FictitiousPlay(), ([0.5, 0.5], [1, 0])
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.policy[0][0]:.3f}")
+        1.000
     """
 
     def policy(self, memory: Memory, legal: Legal) -> Float[Array, " actions"]:
@@ -96,6 +115,15 @@ class RegretMatching(_Tallying):
     """`x ∝ max(Σ (u − r), 0)`: each action in proportion to the regret of not having played it.
 
     The start is played while no regret is positive.
+
+    Args:
+        frozen: the states in which it does not learn.
+
+    Examples:
+        >>> learner, start = jm.learners.RegretMatching(), ([0, 1], [1, 0])
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.policy[0][0]:.3f}")
+        1.000
     """
 
     def policy(self, memory: Memory, legal: Legal) -> Float[Array, " actions"]:

@@ -23,6 +23,17 @@ class SoftmaxPolicyGradient(Learner):
 
     `e` is the action taken. In a normal form this is REINFORCE with a baseline, and its mean field is `PolicyGradient`.
     `V` starts at 0, and `value_rate` α_v defaults to α.
+
+    Args:
+        learning_rate: α.
+        value_rate: α_v.
+        discount: γ, by default the game's.
+
+    Examples:
+        >>> learner, start = jm.learners.SoftmaxPolicyGradient(0.1), ([0.5, 0.5], [1, 0])
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.policy[0][0]:.3f}")
+        0.599
     """
 
     learning_rate: Parameter
@@ -60,6 +71,16 @@ class WoLFPHC(Learner):
 
     `x̄` is the mean of the policies so far (Bowling and Veloso, 2002). It starts from a policy, with Q-values of 0.
     To keep exploring, it lowers no probability below `epsilon` / n.
+
+    Args:
+        learning_rate: of the Q-values.
+        discount: γ, by default the game's.
+
+    Examples:
+        >>> learner, start = jm.learners.WoLFPHC(0.1, 0.01, 0.04), ([0.5, 0.5], [1, 0])
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.policy[0][0]:.3f}")
+        0.540
     """
 
     learning_rate: Parameter

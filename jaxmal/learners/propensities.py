@@ -30,7 +30,7 @@ class ExperienceWeightedAttraction(Learner):
         sensitivity: λ, one over the temperature.
         experience: the first N.
 
-    Example:
+    Examples:
         >>> learner, start = jm.learners.ExperienceWeightedAttraction(0.9, 0.5, 0.8, 2.0), [jm.QValues([0, 0])] * 2
         >>> print(jm.log_likelihood(learner, jm.games.stag_hunt(), start, ([0], [1])).round(3))
         -1.386
@@ -76,7 +76,7 @@ class RothErev(Learner):
         experimentation: ε.
         strength: the first propensities `q` are the starting policy times this.
 
-    Example:
+    Examples:
         >>> learner, start = jm.learners.RothErev(strength=4), ([1, 0], [1, 0])
         >>> print(jm.simulate(learner, jm.games.stag_hunt(), start, 9, key=jax.random.key(0)).final.policy[0])
         [1. 0.]

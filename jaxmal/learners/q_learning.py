@@ -16,7 +16,19 @@ from jaxmal.learners.rule import Assign, Legal, Memory, Parameter
 
 
 class QLearning(Learner):
-    """`ΔQ[a] = α (r + γ max Q′ − Q[a])` for the action taken, where `Q′` belongs to the next state."""
+    """`ΔQ[a] = α (r + γ max Q′ − Q[a])` for the action taken, where `Q′` belongs to the next state.
+
+    Args:
+        learning_rate: α.
+        exploration: `EpsilonGreedy` or `Boltzmann`.
+        discount: γ, by default the game's.
+
+    Examples:
+        >>> learner, start = jm.learners.QLearning(0.5, jm.learners.EpsilonGreedy(0)), [jm.QValues([1, 0])] * 2
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.q[0][0]:.3f}")
+        2.500
+    """
 
     learning_rate: Parameter
     exploration: Exploration
@@ -55,7 +67,19 @@ class QLearning(Learner):
 
 
 class ExpectedSarsa(QLearning):
-    """`ΔQ[a] = α (r + γ x′·Q′ − Q[a])` for the action taken, where `x′` and `Q′` belong to the next state."""
+    """`ΔQ[a] = α (r + γ x′·Q′ − Q[a])` for the action taken, where `x′` and `Q′` belong to the next state.
+
+    Args:
+        learning_rate: α.
+        exploration: `EpsilonGreedy` or `Boltzmann`.
+        discount: γ, by default the game's.
+
+    Examples:
+        >>> learner, start = jm.learners.ExpectedSarsa(0.5, jm.learners.EpsilonGreedy(0)), [jm.QValues([1, 0])] * 2
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.q[0][0]:.3f}")
+        2.500
+    """
 
     def target(self, transition: Transition) -> Float[Array, ""]:
         q = transition.next_memory
@@ -66,6 +90,18 @@ class FrequencyAdjustedQ(QLearning):
     """`ΔQ[a] = min(β / x[a], 1) α (r + γ max Q′ − Q[a])`, so that all actions above probability β learn equally fast.
 
     With `Boltzmann` exploration its mean field is then `BoltzmannQ`, at time α β · step.
+
+    Args:
+        learning_rate: α.
+        exploration: `EpsilonGreedy` or `Boltzmann`.
+        threshold: β.
+
+    Examples:
+        >>> learner = jm.learners.FrequencyAdjustedQ(0.5, jm.learners.EpsilonGreedy(0), 0.1)
+        >>> start = [jm.QValues([1, 0])] * 2
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.q[0][0]:.3f}")
+        1.150
     """
 
     threshold: Parameter = 0.01
@@ -87,7 +123,19 @@ class _Collected(NamedTuple):
 
 
 class LenientQ(QLearning):
-    """`ΔQ[a] = α (the best of κ targets − Q[a])`, once the action has been taken κ = `leniency` more times."""
+    """`ΔQ[a] = α (the best of κ targets − Q[a])`, once the action has been taken κ = `leniency` more times.
+
+    Args:
+        learning_rate: α.
+        exploration: `EpsilonGreedy` or `Boltzmann`.
+        leniency: κ.
+
+    Examples:
+        >>> learner, start = jm.learners.LenientQ(0.5, jm.learners.EpsilonGreedy(0), 2), [jm.QValues([1, 0])] * 2
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(f"{run.final.q[0][0]:.3f}")
+        1.000
+    """
 
     leniency: Parameter = 5
 

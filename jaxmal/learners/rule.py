@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -28,7 +28,15 @@ else:
 
 
 class Assign(NamedTuple):
-    """In a change of memory: replace the entry with `value`, instead of adding to it."""
+    """In a change of memory: replace the entry with `value`, instead of adding to it.
+
+    Args:
+        value: an array in the entry's shape.
+
+    Examples:
+        >>> print(jm.learners.Assign(0.5).value)
+        0.5
+    """
 
     value: Array
 
@@ -39,7 +47,7 @@ class PerPlayer(Module):
     Args:
         values: `(..., players)`. Leading axes make a batch.
 
-    Example:
+    Examples:
         >>> pair, learner = jm.NetworkGame([[0, 1]], [[1, 1], [0, 0]]), jm.learners.Hedge(jm.PerPlayer([0, 9]))
         >>> played = jm.simulate(learner, pair, jm.uniform_policy(pair), 1, key=jax.random.key(0))
         >>> print(played.final.policy[0].round(2))
@@ -49,7 +57,7 @@ class PerPlayer(Module):
 
     values: Float[Array, "... players"] = eqx.field(metadata=own_axes(1))
 
-    def __init__(self, values: Any) -> None:
+    def __init__(self, values: Numbers) -> None:
         self.values = as_real("PerPlayer", values)
         if not self.values.ndim:
             raise ValueError(f"PerPlayer needs a value for each player, but got the one number {values}.")
@@ -85,9 +93,9 @@ class Parametrised(Module):
             is_object = isinstance(value, eqx.Module) and not (callable(value) or _is_per_player(value))
             if not field.metadata.get("static") and isinstance(value, type):
                 raise TypeError(f"{field.name} is the class {value.__name__}; call it to make one.")
-            if is_object and field.type in (Parameter, float):
+            if (is_object or (value is None and field.default is not None)) and field.type in (Parameter, float):
                 raise TypeError(
-                    f"{type(self).__name__}'s {field.name} is a {type(value).__name__}, but needs to be a number, "
+                    f"{type(self).__name__}'s {field.name} is {value!r:.60}, but needs to be a number, "
                     "an array or a schedule."
                 )
             if field.metadata.get("static") or value is None or isinstance(value, eqx.Module):
@@ -145,8 +153,8 @@ class Parametrised(Module):
         return jax.tree.map(lambda x: change(x.values) if _is_per_player(x) else x, self, is_leaf=_is_per_player)
 
 
-def _as_states(states: Any) -> tuple[int | str, ...]:
-    return tuple(states) if np.ndim(states) else (states,)
+def _as_states(states: int | str | Sequence[int | str]) -> tuple[Any, ...]:
+    return tuple(np.ravel(np.array(states, object)))
 
 
 class Rule(Parametrised):

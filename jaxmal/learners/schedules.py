@@ -10,7 +10,16 @@ from jaxmal.learners.rule import Parameter, Parametrised
 
 
 class ExponentialDecay(Parametrised):
-    """`end + (start − end) exp(−rate · step)`."""
+    """`end + (start − end) exp(−rate · step)`.
+
+    Args:
+        start, end: the first value, and the limit.
+        rate: per step.
+
+    Examples:
+        >>> print(f"{jm.learners.ExponentialDecay(1.0, 0.01)(100):.3f}")
+        0.368
+    """
 
     start: Parameter
     rate: Parameter
@@ -24,7 +33,16 @@ class ExponentialDecay(Parametrised):
 
 
 class PowerDecay(Parametrised):
-    """`start / (1 + step / scale) ** power`."""
+    """`start / (1 + step / scale) ** power`.
+
+    Args:
+        start: the first value.
+        scale: in steps.
+
+    Examples:
+        >>> print(jm.learners.PowerDecay(1.0, 100)(300))
+        0.25
+    """
 
     start: Parameter
     scale: Parameter = 1.0
@@ -38,7 +56,16 @@ class PowerDecay(Parametrised):
 
 
 class LinearDecay(Parametrised):
-    """`start + (end − start) min(step / steps, 1)`."""
+    """`start + (end − start) min(step / steps, 1)`.
+
+    Args:
+        start, end: the first and the last value.
+        steps: between them.
+
+    Examples:
+        >>> print(jm.learners.LinearDecay(1.0, 0.0, 100)(25))
+        0.75
+    """
 
     start: Parameter
     end: Parameter

@@ -13,20 +13,35 @@ from jaxmal.plot.fields import arrows, direction_field, on_grid
 from jaxmal.plot.planes import State, plane_of
 from jaxmal.plot.points import saved_policy
 from jaxmal.plot.style import colour
+from jaxmal.run.team import Models
 from jaxmal.run.trajectory import Trajectory
 
 _POINTS = 15
 
 
 def animate(
-    dynamics: Any,
+    dynamics: Models,
     game: Game,
     trajectory: Trajectory,
     *,
     states: Sequence[State] | None = None,
     axes: Sequence[Axes] | None = None,
 ) -> FuncAnimation:
-    """A panel per state and a frame per saved time of one run: the field there, given the other states' policies."""
+    """A panel per state and a frame per saved time of one run: the field there, given the other states' policies.
+
+    Args:
+        trajectory: one run.
+        states: those to show; by default all.
+        axes: one for each of those.
+
+    Returns:
+        A matplotlib animation.
+
+    Examples:
+        >>> path = jm.solve(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([0.9, 0.1], [0.9, 0.1]), [0, 50])
+        >>> print(jm.plot.animate(jm.dynamics.Replicator(), jm.games.stag_hunt(), path).to_jshtml().count("image/png"))
+        2
+    """
     if trajectory.ok.ndim:
         raise ValueError(f"trajectory has a batch of shape {trajectory.ok.shape}, but an animation shows one run.")
     states = list(range(game.num_states) if states is None else states)

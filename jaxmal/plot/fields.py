@@ -8,11 +8,12 @@ from matplotlib.axes import Axes
 from jaxmal.analysis.faces import legal_masks, random_on
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import flattened, joined
-from jaxmal.games.base import Game, check_size
+from jaxmal.games.base import Game, PolicyLike, check_size
 from jaxmal.games.policies import check_game
 from jaxmal.plot.planes import Plane, State, plane_of
 from jaxmal.plot.style import colour, legend_entry, text
 from jaxmal.run.solve import vector_field
+from jaxmal.run.team import Models
 
 
 def on_grid(dynamics: Any, game: Game, plane: Plane, base: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -24,7 +25,13 @@ def on_grid(dynamics: Any, game: Game, plane: Plane, base: Any, count: int) -> t
     if inside.any():
         # The field elsewhere sets the scale, since on the plane all of it may be rounding noise.
         rng = np.random.default_rng(0)
-        points = joined(policy, tuple(random_on(np.stack([legal.reshape(x.shape[1:])] * 2), rng) for x, legal in zip(policy, legal_masks(game), strict=True)))
+        points = joined(
+            policy,
+            tuple(
+                random_on(np.stack([legal.reshape(x.shape[1:])] * 2), rng)
+                for x, legal in zip(policy, legal_masks(game), strict=True)
+            ),
+        )
         field = flattened(found := in_float64(vector_field)(dynamics, game, points))
         seen = plane.project(found)[:-2]
         velocities[inside] = np.where(abs(seen) > 1e-9 * abs(field).max(), seen, 0)
@@ -38,7 +45,13 @@ def arrows(velocities: np.ndarray) -> np.ndarray:
 
 
 def phase_line(
-    dynamics: Any, game: Game, *, base: Any = None, label: str | None = None, ax: Axes | None = None, **style: Any
+    dynamics: Models,
+    game: Game,
+    *,
+    base: PolicyLike | None = None,
+    label: str | None = None,
+    ax: Axes | None = None,
+    **style: Any,
 ) -> Axes:
     """The rate of change of the first action's share in a population with two actions, and arrows along the line.
 
@@ -50,7 +63,7 @@ def phase_line(
     Returns:
         The `ax`, on which `rest_points` can mark the zeros.
 
-    Example:
+    Examples:
         >>> print(jm.plot.phase_line(jm.dynamics.Replicator(), jm.games.volunteers_dilemma()).get_xlabel())
         population: P(volunteer)
     """
@@ -72,16 +85,29 @@ def phase_line(
 
 
 def direction_field(
-    dynamics: Any,
+    dynamics: Models,
     game: Game,
     *,
     state: State | None = None,
-    base: Any = None,
+    base: PolicyLike | None = None,
     points: int = 15,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
-    """Arrows of a model's field. Probabilities off the axes follow `base`, by default the uniform policy."""
+    """Arrows of a model's field. Probabilities off the axes follow `base`, by default the uniform policy.
+
+    Args:
+        state: the one to show.
+        points: the arrows along each side.
+        style: as in matplotlib's `quiver`.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> print(jm.plot.direction_field(jm.dynamics.Replicator(), jm.games.stag_hunt()).get_xlabel())
+        player 0: P(stag)
+    """
     plane, ax = plane_of(game, state, ax)
     if plane.is_line:
         return phase_line(dynamics, game, base=base, ax=ax, **style)
@@ -92,9 +118,27 @@ def direction_field(
 
 
 def streamlines(
-    dynamics: Any, game: Game, *, state: State | None = None, base: Any = None, ax: Axes | None = None, **style: Any
+    dynamics: Models,
+    game: Game,
+    *,
+    state: State | None = None,
+    base: PolicyLike | None = None,
+    ax: Axes | None = None,
+    **style: Any,
 ) -> Axes:
-    """Streamlines of a model's field, with `base` as in `direction_field`."""
+    """Streamlines of a model's field, with `base` as in `direction_field`.
+
+    Args:
+        state: the one to show.
+        style: as in matplotlib's `streamplot`.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> print(jm.plot.streamlines(jm.dynamics.Replicator(), jm.games.stag_hunt(), density=0.3).get_ylabel())
+        player 1: P(stag)
+    """
     plane, ax = plane_of(game, state, ax)
     if plane.is_line:
         return phase_line(dynamics, game, base=base, ax=ax, **style)

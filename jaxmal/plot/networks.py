@@ -10,6 +10,7 @@ from matplotlib.collections import LineCollection
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from jaxmal.games.base import PolicyLike
 from jaxmal.games.names import index_of
 from jaxmal.games.network import NetworkGame
 from jaxmal.games.policies import as_policy, check_game
@@ -21,7 +22,7 @@ _FEW, _PIVOTS = 400, 50
 
 def network(
     game: NetworkGame,
-    policy: Any,
+    policy: PolicyLike,
     *,
     action: int | str = 0,
     positions: Any = None,
@@ -38,7 +39,7 @@ def network(
     Returns:
         The `ax`.
 
-    Example:
+    Examples:
         >>> game = jm.NetworkGame([[0, 1], [1, 2]], [[4, 0], [3, 2]])
         >>> print(jm.plot.network(game, jm.uniform_policy(game)).collections[-1].get_array())
         [0.5 0.5 0.5]

@@ -35,7 +35,20 @@ def bifurcation(
     parameter: str = "parameter",
     ax: Axes | None = None,
 ) -> Axes:
-    """One probability along each branch of a `continuation`. `parameter` labels the horizontal axis."""
+    """One probability along each branch of a `continuation`. `parameter` labels the horizontal axis.
+
+    Args:
+        player, action, state: which probability, by index or name.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> game = jm.PopulationGame([[1, 0], [0, 1]])
+        >>> found = jm.continuation(lambda heat: (jm.dynamics.Logit(heat), game), (0.3, 0.8), interior=True)
+        >>> print(jm.plot.bifurcation(found, parameter="temperature").get_xlabel())
+        temperature
+    """
     where, ax = Coordinate.named(result.labels, player, action, state), axes(ax)
     for branch in result.branches:
         points = np.column_stack([branch.parameter, where.of(result.labels, branch.policy)])
@@ -65,7 +78,19 @@ def bifurcation(
 
 
 def heat_map(values: Any, *, ax: Axes | None = None, **style: Any) -> Axes:
-    """A `sweep`'s variable over two axes, with the first one horizontal. Failed points stay blank."""
+    """A `sweep`'s variable over two axes, with the first one horizontal. Failed points stay blank.
+
+    Args:
+        values: an xarray `DataArray`.
+        style: as in matplotlib's `pcolormesh`.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> print(jm.plot.heat_map(jm.sweep(lambda a, b: a * b, {"a": [1.0, 2.0], "b": [3.0, 4.0]}).value).get_xlabel())
+        a
+    """
     if not hasattr(values, "ndim") or values.ndim != 2:
         raise ValueError('values needs to be one variable with two axes, as in result["value"].mean("start").')
     ax, style = axes(ax), {"cmap": "cividis", "rasterized": True, **style}

@@ -115,7 +115,19 @@ def _labels(source: Any) -> Labels:
 def square(
     game: Any, x: Sequence[int | str] = (0,), y: Sequence[int | str] = (1,), *, state: State = 0, ax: Axes | None = None
 ) -> Axes:
-    """Axes for two probabilities. Each is `(player, action, state)`, by index or name; the last two may be left out."""
+    """Axes for two probabilities. Each is `(player, action, state)`, by index or name; the last two may be left out.
+
+    Args:
+        game: or any result, for its names.
+        state: for a probability that names none.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> print(jm.plot.square(jm.games.stag_hunt(), (0, "hare")).get_xlabel())
+        player 0: P(hare)
+    """
     labels, ax = _labels(game), axes(ax)
     coordinates = tuple(Coordinate.named(labels, *[*each, *(0, 0, state)[len(each) :]]) for each in (x, y))
     ax.set(
@@ -130,7 +142,19 @@ def square(
 
 
 def simplex(game: Any, player: int | str = 0, *, state: State = 0, ax: Axes | None = None) -> Axes:
-    """Axes for a player with three actions. They have ticks if `ax` is left out or has `projection="ternary"`."""
+    """Axes for a player with three actions. They have ticks if `ax` is left out or has `projection="ternary"`.
+
+    Args:
+        game: or any result, for its names.
+        player, state: by index or name.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> print(jm.plot.simplex(jm.games.rock_paper_scissors()).get_tlabel())
+        rock
+    """
     labels = _labels(game)
     names = labels.actions[Coordinate.named(labels, player).player]
     if len(names) != 3:

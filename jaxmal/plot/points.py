@@ -53,7 +53,22 @@ def paths(
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
-    """Each run's path. A piecewise path's switches are marked by the cell that they enter."""
+    """Each run's path. A piecewise path's switches are marked by the cell that they enter.
+
+    Args:
+        state: the one to show.
+        label: for the legend.
+        switches: whether to mark them.
+        style: as in matplotlib's `LineCollection`.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> path = jm.solve(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([0.9, 0.1], [0.9, 0.1]), [0, 50])
+        >>> print(jm.plot.paths(path).get_xlabel())
+        player 0: P(stag)
+    """
     plane, ax = plane_of(trajectory, state, ax)
     ts = np.asarray(trajectory.ts).reshape(-1, trajectory.ts.shape[-1])[0]
     lines = plane.project(saved_policy(trajectory)).reshape(-1, len(ts), 2)
@@ -82,7 +97,19 @@ def paths(
 
 
 def rest_points(points: RestPoints, *, state: State | None = None, ax: Axes | None = None) -> Axes:
-    """The result of `jaxmal.rest_points`, marked by stability. Where points overlap, stable ones lie on top."""
+    """The result of `jaxmal.rest_points`, marked by stability. Where points overlap, stable ones lie on top.
+
+    Args:
+        state: the one to show.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> found = jm.rest_points(jm.dynamics.Replicator(), jm.PopulationGame([[4, 0], [3, 2]]))
+        >>> print(jm.plot.rest_points(found).get_legend().texts[0].get_text())
+        stable
+    """
     plane, ax = plane_of(points, state, ax)
     for depth, (stability, marker) in enumerate(_STABILITY.items()):
         if (chosen := points.stability == stability).any():

@@ -33,7 +33,7 @@ def invasions(process: Process, game: Game, *, ax: Axes | None = None) -> Axes:
     Returns:
         The `ax`.
 
-    Example:
+    Examples:
         >>> ax = jm.plot.invasions(jm.populations.Fermi(50, 1.0), jm.games.volunteers_dilemma(cost=2.0))
         >>> print(ax.texts[-1].get_text().split())
         ['ignore', '100%']
@@ -73,7 +73,7 @@ def long_run(result: LongRun, *, ax: Axes | None = None, **style: Any) -> Axes:
     Returns:
         The `ax`.
 
-    Example:
+    Examples:
         >>> result = jm.long_run(jm.populations.Fermi(50, 5.0, 0.01), jm.games.volunteers_dilemma())
         >>> print(jm.plot.long_run(result).get_ylabel())
         share of time
@@ -111,7 +111,7 @@ def alpha_rank(result: AlphaRank, *, ax: Axes | None = None) -> Axes:
     Returns:
         The `ax`.
 
-    Example:
+    Examples:
         >>> print(jm.plot.alpha_rank(jm.alpha_rank(jm.games.stag_hunt(), [0.01, 0.1, 1], 50)).get_xscale())
         log
     """

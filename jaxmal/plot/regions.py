@@ -13,7 +13,7 @@ from jaxmal.analysis.cells.boundaries import CellBoundaries
 from jaxmal.analysis.precision import in_float64
 from jaxmal.analysis.rows import distinct_masks
 from jaxmal.analysis.tables import cell_name
-from jaxmal.games.base import Game
+from jaxmal.games.base import Game, PolicyLike
 from jaxmal.games.evaluation import cell_of
 from jaxmal.plot.planes import Plane, State, has_plane, plane_of
 from jaxmal.plot.style import legend_entry, text, tint
@@ -45,9 +45,25 @@ def _paint(ax: Axes, plane: Plane, regions: np.ndarray, names: dict[int, str]) -
 
 
 def cell_map(
-    game: Game, state: State, boundaries: CellBoundaries | None = None, *, base: Any = None, ax: Axes | None = None
+    game: Game,
+    state: State,
+    boundaries: CellBoundaries | None = None,
+    *,
+    base: PolicyLike | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """The cells of `state` over another state's policies, with the exact curves from `cell_boundaries` if given."""
+    """The cells of `state` over another state's policies, with the exact curves from `cell_boundaries` if given.
+
+    Args:
+        base: the policy in all further states.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> print(len(jm.plot.cell_map(jm.games.common_interest(), 0).get_legend().texts))
+        2
+    """
     state = game.state_index(state)
     plane, ax = plane_of(game, None if has_plane(ax) else (state + 1) % game.num_states, ax)
     policy, inside = plane.lift(game, _pixels(plane), base)
@@ -69,13 +85,26 @@ def cell_map(
 
 def basin_map(
     basins: Basins,
-    starts: Any,
+    starts: PolicyLike,
     boundary: BasinBoundary | None = None,
     *,
     state: State | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each pixel takes the basin of the nearest of the `starts`. The points of a `basin_boundary` are drawn on top."""
+    """Each pixel takes the basin of the nearest of the `starts`. The points of a `basin_boundary` are drawn on top.
+
+    Args:
+        basins: the result of `jaxmal.basins` on the `starts`.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> model, game = jm.dynamics.Replicator(), jm.games.stag_hunt()
+        >>> starts = ([[0.9, 0.1], [0.1, 0.9]],) * 2
+        >>> print(jm.plot.basin_map(jm.basins(model, game, starts), starts).get_legend().texts[0].get_text())
+        basin 0: 50%
+    """
     plane, ax = plane_of(basins, state, ax)
     pixels, label = _pixels(plane), basins.label.ravel()
     regions = label[KDTree(plane.project(starts).reshape(-1, 2)).query(pixels)[1]]

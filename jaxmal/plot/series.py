@@ -49,7 +49,7 @@ def _over_time(
 
     def shown_of(trajectory: Trajectory) -> np.ndarray:
         values = _series(trajectory, name, player, state)
-        return normalise(values == values.max(-1, keepdims=True)) if greedy else values
+        return np.asarray(normalise(values == values.max(-1, keepdims=True))) if greedy else values
 
     # Of two probabilities, one says it all.
     for action, action_name in enumerate(names[:1] if name == "policy" and len(names) == 2 else names):
@@ -81,7 +81,8 @@ def _over_time(
         legend_entry(ax, "learners: 10–90%", color="0.3", alpha=0.2, linewidth=7)
     if model is not None and name == "q" and where.player in labels.greedy:
         _mark_crossings(ax, np.asarray(model.ts), _series(model, name, player, state))
-    title = f"{where.owner(labels)}: {'Q-value' if name == 'q' else 'share greedy' if greedy else 'probability'}"
+    quantity = ("share with {} greedy" if greedy else "P({})").format(names[0] if len(names) == 2 else "action")
+    title = f"{where.owner(labels)}: {'Q-value' if name == 'q' else quantity}"
     ax.set(
         xlabel="step" if shown.ts.dtype.kind == "i" or learners else "time",
         ylabel=text(title + where.place(labels)),
@@ -100,17 +101,16 @@ def _mark_crossings(ax: Axes, ts: np.ndarray, q: np.ndarray) -> None:
     runs, at = (index[:_MOST_MARKS] for index in np.nonzero(np.diff(greedy)))
     old, new = (np.stack([q[runs, at + later, greedy[runs, at + which]] for later in (0, 1)]) for which in (0, 1))
     share = (old - new)[0] / ((old - new)[0] - (old - new)[1])
-    if len(at):
-        style: dict[str, Any] = {
-            "marker": "o",
-            "markersize": 4,
-            "linestyle": "",
-            "color": "black",
-            "markerfacecolor": "white",
-            "markeredgewidth": 0.9,
-        }
-        ax.plot(ts[at] + share * np.diff(ts)[at], old[0] + share * (old[1] - old[0]), zorder=4, **style)
-        legend_entry(ax, "greedy switch", **style)
+    style: dict[str, Any] = {
+        "marker": "o",
+        "markersize": 4,
+        "linestyle": "",
+        "color": "black",
+        "markerfacecolor": "white",
+        "markeredgewidth": 0.9,
+    }
+    ax.plot(ts[at] + share * np.diff(ts)[at], old[0] + share * (old[1] - old[0]), zorder=4, **style)
+    legend_entry(ax, "greedy switch", **style)
 
 
 def policies(
@@ -124,6 +124,19 @@ def policies(
     """A player's action probabilities over time: a model's paths, over the mean and a 10–90% band of sampled runs.
 
     For ε-greedy learners it draws the share of runs in which the action is greedy.
+
+    Args:
+        model: from `solve` or `iterate`; or from `fluctuations`, which adds the predicted band.
+        learners: from `simulate`.
+        player, state: by index or name.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> path = jm.solve(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([0.9, 0.1], [0.9, 0.1]), [0, 50])
+        >>> print(jm.plot.policies(path).get_ylabel())
+        player 0: P(stag)
     """
     return _over_time("policy", model, learners, player, state, ax)
 
@@ -136,7 +149,22 @@ def q_values(
     state: State = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """As `policies`, for Q-values. An ε-greedy model's first 60 changes of greedy action are marked."""
+    """As `policies`, for Q-values. An ε-greedy model's first 60 changes of greedy action are marked.
+
+    Args:
+        model: from `solve` or `iterate`; or from `fluctuations`, which adds the predicted band.
+        learners: from `simulate`.
+        player, state: by index or name.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> learner, start = jm.learners.QLearning(0.5, jm.learners.EpsilonGreedy(0)), [jm.QValues([1, 0])] * 2
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(jm.plot.q_values(learners=run).get_ylabel())
+        player 0: Q-value
+    """
     return _over_time("q", model, learners, player, state, ax)
 
 
@@ -149,7 +177,21 @@ def q_plane(
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
-    """Paths of the first two players' differences between two Q-values. Greedy actions change on the axes."""
+    """Paths of the first two players' differences between two Q-values. Greedy actions change on the axes.
+
+    Args:
+        actions: the two whose Q-values are compared.
+        label: for the legend.
+
+    Returns:
+        The `ax`.
+
+    Examples:
+        >>> learner, start = jm.learners.QLearning(0.5, jm.learners.EpsilonGreedy(0)), [jm.QValues([1, 0])] * 2
+        >>> run = jm.simulate(learner, jm.games.stag_hunt(), start, 1, key=jax.random.key(0))
+        >>> print(jm.plot.q_plane(run).get_xlabel())
+        player 0: Q(stag) − Q(hare)
+    """
     labels, ax = trajectory.labels, axes(ax)
     differences = [-np.diff(_series(trajectory, "q", player, state)[..., list(actions)]) for player in (0, 1)]
     draw_lines(ax, np.concatenate(differences, -1), label, style)

@@ -1,7 +1,6 @@
 """Each process has one method for its transition. Its runs, its chain and its mean field follow from that."""
 
 import abc
-import functools
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
@@ -12,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmal.core.arrays import normalise
-from jaxmal.core.checks import Requirement, as_count, on_host, within
+from jaxmal.core.checks import Requirement, count_of, on_host, within
 from jaxmal.games.base import Game
 from jaxmal.learners.rule import Parameter, Rule
 
@@ -22,7 +21,7 @@ Vector = Float[Array, " actions"]
 class Process(Rule):
     """A population of `size` members. Its policy is the actions' shares."""
 
-    size: int = eqx.field(static=True, converter=functools.partial(as_count, "size", least=2, most=10**9))
+    size: int = eqx.field(static=True, converter=count_of("size", least=2, most=10**9))
     selection: Parameter
     mutation: Parameter = 0.0
 
@@ -80,7 +79,7 @@ class Fermi(Process):
         selection: β.
         mutation: the chance that the member takes one of the other actions at random instead.
 
-    Example:
+    Examples:
         >>> game = jm.PopulationGame([[1, 1], [1, 1]])
         >>> print(jm.fixation(jm.populations.Fermi(20, 1.0), game)[0])
         [0.   0.05]
@@ -107,7 +106,7 @@ class Moran(Process):
         selection: β.
         mutation: the chance that the offspring has one of the other actions.
 
-    Example:
+    Examples:
         >>> game = jm.PopulationGame([[1, 1], [1, 1]])
         >>> print(jm.long_run(jm.populations.Moran(20, 1.0, 0.01), game).shares)
         [0.5 0.5]
@@ -129,7 +128,7 @@ class WrightFisher(Moran):
         selection: β.
         mutation: the chance that an offspring has one of the other actions.
 
-    Example:
+    Examples:
         >>> process, game = jm.populations.WrightFisher(20, 1.0), jm.PopulationGame([[4, 0], [3, 2]])
         >>> print(jm.simulate(process, game, ([0.1, 0.9],), 50, key=jax.random.key(0)).final.policy[0])
         [0. 1.]

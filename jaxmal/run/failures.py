@@ -12,7 +12,12 @@ from jaxmal.backend import Job
 
 
 class RunError(RuntimeError):
-    """A run failed. Under `jit`, JAX wraps the message in an error of its own."""
+    """A run failed. Under `jit`, JAX wraps the message in an error of its own.
+
+    Examples:
+        >>> print(issubclass(jm.RunError, RuntimeError))
+        True
+    """
 
 
 class Status(enum.IntEnum):

@@ -12,17 +12,17 @@ from jaxmal.backend import Mode
 from jaxmal.games.base import Game
 from jaxmal.run.failures import Run, then
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
-from jaxmal.run.starts import as_start, begin, end, first_step
+from jaxmal.run.starts import StartLike, as_start, begin, end, first_step
 from jaxmal.run.stepping import Steps, Stretches, apply_change, take_steps, watches_greedy
 from jaxmal.run.stopping import Until, as_stop, greedy_changed
-from jaxmal.run.team import Memories, Team, motion_at
+from jaxmal.run.team import Memories, Models, Team, motion_at
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
 
 def iterate(
-    dynamics: Any,
+    dynamics: Models,
     game: Game,
-    start: Any,
+    start: StartLike,
     steps: int,
     *,
     save_every: int = 1,
@@ -45,16 +45,16 @@ def iterate(
     Returns:
         A `Trajectory`, in JAX's current precision.
 
-    Example:
+    Examples:
         >>> model, game = jm.dynamics.ActorCritic(0.1), jm.games.stag_hunt()
         >>> print(jm.iterate(model, game, ([0.9, 0.1], [0.9, 0.1]), 25, save_every=10).ts)
         [ 0 10 20 25]
     """
     dtype = as_dtype(dtype)
     team = Team.of_models(dynamics, game, dtype).for_iterate()
-    start = as_start(team, start)
-    clock = Steps.of(start, steps, save_every)
-    problem = Problem(team, start, clock, as_save(team, save, dtype, False), None, as_stop(team, until, dtype, False))
+    first = as_start(team, start)
+    clock = Steps.of(first, steps, save_every)
+    problem = Problem(team, first, clock, as_save(team, save, dtype, False), None, as_stop(team, until, dtype, False))
     check_fits(problem, clock.saves)
     return trajectory(_Iterate(Stretches.of(problem), dtype=dtype), problem, clock.ts, throw)
 

@@ -11,15 +11,15 @@ from jaxtyping import Array, Float
 
 from jaxmal.backend import Mode, run_batch
 from jaxmal.core.axes import Module, batch_shape, own_axes, replace
-from jaxmal.core.checks import Requirement, as_numbers, enforce, index_below, satisfied
+from jaxmal.core.checks import Numbers, Requirement, as_numbers, enforce, index_below, satisfied
 from jaxmal.games.base import Game
 from jaxmal.games.policies import one_per_player
 from jaxmal.games.sampling import Sampler
 from jaxmal.run.failures import Run, Status, then
 from jaxmal.run.play.players import Players
 from jaxmal.run.play.rounds import Round, sampling
-from jaxmal.run.starts import Start, as_start, begin, first_step
-from jaxmal.run.team import Team
+from jaxmal.run.starts import Start, StartLike, as_start, begin, first_step
+from jaxmal.run.team import Learners, Team
 
 
 class _Observed(Module):
@@ -35,7 +35,12 @@ class _Observed(Module):
 
 
 def log_likelihood(
-    learner: Any, game: Game, start: Any, actions: Any, states: Any = None, observations: Any = None
+    learner: Learners,
+    game: Game,
+    start: StartLike,
+    actions: Numbers,
+    states: Numbers | None = None,
+    observations: Numbers | None = None,
 ) -> Float[Array, "..."]:
     """`Σ_t Σ_k ln x_k(t)[a_k(t)]`: the log-probability of the players' choices, replaying what they learned.
 
@@ -45,10 +50,18 @@ def log_likelihood(
         actions: a tuple with each player's action indices `(..., steps)`, or one array `(..., steps, players)`.
         states: in a Markov game, the state in which each step was played, `(..., steps)`. One more may follow.
         observations: where the game leaves them to chance, what each player saw, `(..., steps, players)`.
+
+    Returns:
+        One number for each run.
+
+    Examples:
+        >>> learner, game = jm.learners.Fixed(), jm.games.stag_hunt()
+        >>> print(f"{jm.log_likelihood(learner, game, ([0.5, 0.5], [1, 0]), ([0, 1], [0, 0])):.3f}")
+        -1.386
     """
     team = sampling(Team.of_learners(learner, game))
     game.require_table("log_likelihood")
-    start, observed = as_start(team, start), _as_observed(game, actions, states)
+    first, observed = as_start(team, start), _as_observed(game, actions, states)
     if any(rule.random_numbers for rule in team.rules):
         raise ValueError(
             "A learner draws random numbers of its own, so the observed play does not tell what it learned."
@@ -58,9 +71,9 @@ def log_likelihood(
         if table.shape[-2:] != (shape := (observed.actions[0].shape[-1], game.num_players)) or not game.hides_state:
             raise ValueError(f"observations needs to end in (steps, players) = {shape}, in a game that has them.")
         observed = replace(observed, observations=tuple(table[..., k] for k in range(game.num_players)))
-    batch_shape((team, start, observed))
+    batch_shape((team, first, observed))
     enforce(observed.requirements(game))
-    return run_batch(_Replay(), (team, start, observed, first_step(start)), throw=True)[0]
+    return run_batch(_Replay(), (team, first, observed, first_step(first)), throw=True)[0]
 
 
 def _as_observed(game: Game, actions: Any, states: Any) -> _Observed:

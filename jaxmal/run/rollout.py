@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxmal.backend import Mode, run_batch
 from jaxmal.backend.machine import refuse_oversized
 from jaxmal.core.axes import Ranked, batch_shape, broadcast_batch
-from jaxmal.core.checks import as_count, as_numbers, enforce, index_below, is_traced, satisfied
+from jaxmal.core.checks import Numbers, as_count, as_numbers, enforce, index_below, is_traced, satisfied
 from jaxmal.core.derivatives import without_derivative
 from jaxmal.core.tables import row
-from jaxmal.games.base import Game
+from jaxmal.games.base import Game, PolicyLike
 from jaxmal.games.names import index_of
 from jaxmal.games.policies import as_policy, policy_requirements, with_state_axis
 from jaxmal.games.sampling import Sampler
@@ -34,8 +34,8 @@ class Rollout(NamedTuple):
 
 def rollout(
     game: Game,
-    policy: Any,
-    initial: Any,
+    policy: PolicyLike,
+    initial: str | Numbers,
     steps: int,
     *,
     key: PRNGKeyArray | None = None,
@@ -51,18 +51,18 @@ def rollout(
     Returns:
         `.states` `(..., steps)`, and `.actions` and `.rewards` `(..., steps, players)`.
 
-    Example:
+    Examples:
         >>> game = jm.with_memory(jm.games.prisoners_dilemma(), 1)
         >>> tit_for_tat = [[1, 0], [0, 1], [1, 0], [0, 1]], [[1, 0], [1, 0], [0, 1], [0, 1]]
         >>> print(jm.rollout(game, tit_for_tat, "C,C", 4, force={(1, 0): "D"}).actions.T)
         [[1 0 1 0]
          [1 1 0 1]]
     """
-    policy, steps = as_policy(game, policy), as_count("steps", steps)
+    played, steps = as_policy(game, policy), as_count("steps", steps)
     game.require_table("rollout", "Use simulate with learners.Fixed() and trace=True.")
-    initial, forced = None if initial is None else as_initial(game, initial), _as_forced(game, steps, force or {})
+    first, forced = None if initial is None else as_initial(game, initial), _as_forced(game, steps, force or {})
     words = jax.random.key_data(as_key(key)) if key is not None else np.zeros(2, np.uint32)
-    inputs = game, policy, initial, list(forced.values())
+    inputs = game, played, first, list(forced.values())
     batch = broadcast_batch([batch_shape(inputs), words.shape[:-1]])
     size = 8 * int(np.prod(batch)) * steps * (1 + 2 * len(game.seats))
     refuse_oversized(size, "Take fewer steps, or reduce each run inside sweep.", is_traced(inputs))

@@ -27,17 +27,17 @@ from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform, uni
 from jaxmal.run.play.rounds import Round, sampling
 from jaxmal.run.play.together import Rows, play_together
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
-from jaxmal.run.starts import as_start, begin, end, first_step
+from jaxmal.run.starts import StartLike, as_start, begin, end, first_step
 from jaxmal.run.stepping import Steps, Stretches, take_steps, watches_greedy
 from jaxmal.run.stopping import Until, as_stop
-from jaxmal.run.team import Team
+from jaxmal.run.team import Learners, Team
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
 
 def simulate(
-    learner: Any,
+    learner: Learners,
     game: Game,
-    start: Any,
+    start: StartLike,
     steps: int,
     *,
     key: PRNGKeyArray,
@@ -67,7 +67,7 @@ def simulate(
     Returns:
         A `Trajectory`, in JAX's current precision.
 
-    Example:
+    Examples:
         >>> game, start = jm.games.stag_hunt(), ([0.5, 0.5], [0.5, 0.5])
         >>> jm.simulate(jm.learners.Hedge(0.1), game, start, 100, key=jax.random.key(0), runs=8).policy[0].shape
         (8, 101, 2)
@@ -80,15 +80,15 @@ def simulate(
         raise ValueError(
             "A finite population has no trace, on a network no record, and in float32 at most 2²³ members."
         )
-    start, key = as_start(team, start), as_key(key)
-    clock, batch = Steps.of(start, steps, save_every), batch_shape((team, start))
+    first, key = as_start(team, start), as_key(key)
+    clock, batch = Steps.of(first, steps, save_every), batch_shape((team, first))
     padding = (1,) * (len(broadcast_batch([batch, key.shape])) - len(batch))
     shape = batch if runs is None else (as_count("runs", runs), *padding, *batch)
     kept, stop = as_save(team, save, dtype, True), as_stop(team, until, dtype, True)
     words, traced = jax.random.key_data(key), int(clock.count) if trace else None
 
     def problem(index: Any) -> Problem:
-        return Problem(team, start, clock, kept, Seed(words, index), stop)
+        return Problem(team, first, clock, kept, Seed(words, index), stop)
 
     more = record * math.prod(_counted(game)), (traced or 0) * (1 + 2 * _seats(game))
     check_fits(problem(np.broadcast_to(0, shape)), clock.saves, *more)

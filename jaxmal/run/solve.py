@@ -14,7 +14,18 @@ from jaxtyping import Array
 
 from jaxmal.backend import Mode, run_batch
 from jaxmal.core.axes import overlay, replace
-from jaxmal.core.checks import as_count, as_numbers, enforce, finite, is_traced, on_host, positive, real_dtype, within
+from jaxmal.core.checks import (
+    Numbers,
+    as_count,
+    as_numbers,
+    enforce,
+    finite,
+    is_traced,
+    on_host,
+    positive,
+    real_dtype,
+    within,
+)
 from jaxmal.core.closures import Closure
 from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.core.derivatives import variation, without_derivative
@@ -29,8 +40,8 @@ from jaxmal.run.ode.sliding import Sliding, moves_off_a_tie
 from jaxmal.run.ode.smooth import Smooth
 from jaxmal.run.ode.switching import Switching
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
-from jaxmal.run.starts import Start, as_start, begin, end
-from jaxmal.run.team import Memories, Team, like
+from jaxmal.run.starts import Start, StartLike, as_start, begin, end
+from jaxmal.run.team import Memories, Models, Team, like
 from jaxmal.run.trajectory import Snapshot, Switches, Trajectory
 
 _DEFAULT_SOLVER = diffrax.Tsit5()
@@ -39,10 +50,10 @@ _ADJOINTS = diffrax.RecursiveCheckpointAdjoint, diffrax.DirectAdjoint, diffrax.F
 
 
 def solve(
-    dynamics: Any,
+    dynamics: Models,
     game: Game,
-    start: Any,
-    ts: Any,
+    start: StartLike,
+    ts: Numbers,
     *,
     rtol: ArrayLike | None = None,
     atol: ArrayLike | None = None,
@@ -70,7 +81,7 @@ def solve(
     Returns:
         A `Trajectory`, in JAX's current precision.
 
-    Example:
+    Examples:
         >>> path = jm.solve(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([0.9, 0.1], [0.9, 0.1]), [0, 50])
         >>> print(path.policy[0][-1].round(3))
         [1. 0.]
@@ -223,7 +234,7 @@ def _limits(rtol: Any, atol: Any, max_steps: int, dtype: np.dtype) -> Limits:
     return Limits(rtol, atol, np.int32(min(as_count("max_steps", max_steps), 2**31 - 2)))
 
 
-def vector_field(dynamics: Any, game: Game, point: Any, *, t: ArrayLike = 0.0) -> Policy:
+def vector_field(dynamics: Models, game: Game, point: StartLike, *, t: ArrayLike = 0.0) -> Policy:
     """The time derivative of each player's policy, or of its Q-values if it keeps them.
 
     Args:
@@ -233,7 +244,7 @@ def vector_field(dynamics: Any, game: Game, point: Any, *, t: ArrayLike = 0.0) -
     Returns:
         An array per player, in the shape of its start.
 
-    Example:
+    Examples:
         >>> print(jm.vector_field(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([1, 0], [1, 0]))[0] == 0)
         [ True  True]
     """

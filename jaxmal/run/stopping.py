@@ -26,7 +26,7 @@ class StableGreedy:
         steps: they are counted after every step, and the count carries over to a run that goes on from `.final`. For a
             player without Q-values, the greedy action is the most likely one.
 
-    Example:
+    Examples:
         >>> learner, start = jm.learners.Hedge(0.1), ([0.9, 0.1], [0.9, 0.1])
         >>> until, key = jm.StableGreedy(50), jax.random.key(0)
         >>> print(jm.simulate(learner, jm.games.stag_hunt(), start, 1000, key=key, until=until).stopped_at)
@@ -43,7 +43,7 @@ class StableGreedy:
 class Fixation:
     """For `until=`: stop at the step at which all members of a finite population have the same action.
 
-    Example:
+    Examples:
         >>> process, game = jm.populations.Moran(10, 0.1), jm.PopulationGame([[4, 0], [3, 2]])
         >>> run = jm.simulate(process, game, ([0.5, 0.5],), 10_000, key=jax.random.key(0), until=jm.Fixation())
         >>> print(run.stopped, run.final.policy[0].max())

@@ -1,10 +1,12 @@
 """A function of one parameter point, over a whole grid of them."""
 
-__lazy_modules__ = ["jaxmal.run.datasets", "xarray"]
+__lazy_modules__ = ["jaxmal.run.checkpoints", "jaxmal.run.datasets", "xarray"]
 
 import dataclasses
 import functools
+import itertools
 import math
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -13,24 +15,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray
+from jax._src import distributed
 from jax.experimental import checkify, multihost_utils
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxmal.backend import Job, Mode, run_batch
 from jaxmal.backend.machine import refuse_oversized
+from jaxmal.backend.threads import progress
 from jaxmal.core.axes import Whole
 from jaxmal.core.checks import WITHIN_SWEEP, real_dtype
-from jaxmal.core.fingerprints import Traced, is_key
+from jaxmal.core.fingerprints import Traced, digest, is_key
 from jaxmal.core.tables import row
+from jaxmal.run.checkpoints import Checkpoint
 from jaxmal.run.datasets import named_leaves, with_extra_axes
 from jaxmal.run.play.random import as_key
 from jaxmal.run.shielding import shielded
 
+type Results = dict[str, np.ndarray]
+
 _MOST_POINTS = 2**31 - 1
+_SWEEPS, _PATIENCE_MS = itertools.count(), 1000 * 86_400 * 365
 
 
 def sweep(
-    function: Callable[..., Any], axes: Mapping[str, Any], *, key: PRNGKeyArray | None = None
+    function: Callable[..., Any],
+    axes: Mapping[str, Any],
+    *,
+    key: PRNGKeyArray | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> "xarray.Dataset":
     """Evaluate `function(**point)` over the product of the named `axes`, on all cores, devices and processes.
 
@@ -41,6 +53,15 @@ def sweep(
     Args:
         axes: each keyword's values, along the first axis of a list or an array.
         key: if given, the function also gets a `key`, which depends only on this one and on the point's index.
+        checkpoint: a folder that keeps finished chunks, as a Zarr store. The same call goes on from there.
+
+    Returns:
+        An xarray `Dataset`.
+
+    Examples:
+        >>> print(jm.sweep(lambda a, b: a * b, {"a": [1.0, 2.0], "b": [3.0, 4.0]}).value.values)
+        [[3. 4.]
+         [6. 8.]]
     """
     values = _as_axes(axes, key)
     shape = tuple(map(len, values.values()))
@@ -67,29 +88,66 @@ def sweep(
     size = sum(result.size * result.dtype.itemsize for result in results.values()) + 1
     refuse_oversized(total * size, "Return less from the function, or sweep the axes in parts.")
 
-    # Each process takes an equal share, padded with repeats of the last point.
-    share = math.ceil(total / jax.process_count())
-    indices = np.minimum(share * jax.process_index() + np.arange(share), total - 1).astype(np.int32)
+    identity = {
+        "axes": digest(tuple(values.items())),
+        "key": digest(None if seed is None else jax.random.key_data(seed)),
+    }
     # Keys travel as their data, which NumPy can hold.
     kinds = tuple(jax.random.key_impl(each) if is_key(each) else None for each in constants)
     constants = [jax.random.key_data(each) if is_key(each) else each for each in constants]
-    job = _Point(traced, kinds, dtype=real_dtype())
-    found = run_batch(job, (indices, Whole(values), Whole(constants)), on_host=True)[0]
-    found = {name: np.asarray(found[name]) for name in [*results, "ok"]}
-    if jax.process_count() > 1:
-        found = multihost_utils.process_allgather(found, tiled=True)
+    job, types = _Point(traced, kinds, dtype=real_dtype()), {**results, "ok": np.zeros((), bool)}
 
-    variables = {
-        name: with_extra_axes(name, tuple(values), array[:total].reshape(shape + array.shape[1:]))
-        for name, array in found.items()
-    }
-    coordinates = {name: axis if axis.ndim == 1 else np.arange(len(axis)) for name, axis in values.items()}
-    failed = total - np.count_nonzero(found["ok"][:total])
+    def compute(indices: np.ndarray) -> dict[str, np.ndarray]:
+        found = run_batch(job, (indices, Whole(values), Whole(constants)), on_host=True)[0]
+        return {name: np.asarray(found[name]) for name in types}
+
+    def dataset(arrays: dict[str, np.ndarray]) -> xarray.Dataset:
+        shaped = {name: array.reshape(shape + array.shape[1:]) for name, array in arrays.items()}
+        variables = {name: with_extra_axes(name, tuple(values), array) for name, array in shaped.items()}
+        return xarray.Dataset(variables, {name: x if x.ndim == 1 else np.arange(len(x)) for name, x in values.items()})
+
+    if checkpoint is None:
+        chunks = np.array_split(np.arange(total, dtype=np.int32), min(jax.process_count(), total))
+    else:
+        blank = {name: np.broadcast_to(np.zeros((), x.dtype), (total, *x.shape)) for name, x in types.items()}
+        store = Checkpoint(checkpoint, dataset(blank), identity | {"function": traced.digest(constants)})
+        chunks, compute = list(store.chunks()), functools.partial(_unless_stored, store, compute)
+    found = _over_processes(compute, chunks, types)
+    failed = total - np.count_nonzero(found["ok"])
     if failed:
         warnings.warn(
             f"{failed:,} of {total:,} points failed; they have ok=False and NaN values.", RuntimeWarning, stacklevel=2
         )
-    return xarray.Dataset(variables, coordinates, {"failed": int(failed)})
+    return dataset(found).assign_attrs(failed=int(failed))
+
+
+def _unless_stored(store: "Checkpoint", compute: Callable[[np.ndarray], Results], indices: np.ndarray) -> Results:
+    if (found := store.read(indices)) is None:
+        store.write(indices, found := compute(indices))
+    return found
+
+
+def _over_processes(compute: Callable[[np.ndarray], Results], chunks: list[np.ndarray], types: Any) -> Results:
+    """Each takes its share of the chunks, and all get all results."""
+    if len(chunks) == (count := jax.process_count()) == 1:
+        return compute(chunks[0])
+    shares = [np.concatenate([chunks[0][:0], *chunks[rank::count]]) for rank in range(count)]
+    longest, filled = max(map(len, shares)), 0
+    own = {name: np.zeros((longest, *each.shape), each.dtype) for name, each in types.items()}
+    with progress("point", len(shares[jax.process_index()])) as bar:
+        for indices in chunks[jax.process_index() :: count]:
+            for name, part in compute(indices).items():
+                own[name][filled : filled + len(indices)] = part
+            filled += len(indices)
+            bar.update(len(indices))
+    if count == 1:
+        return own
+    # A collective gives up on a process that is half a minute late. JAX has no public barrier without that limit.
+    distributed.global_state.client.wait_at_barrier(f"jaxmal.sweep {next(_SWEEPS)}", _PATIENCE_MS)  # type: ignore[union-attr]
+    places = np.empty(sum(map(len, shares)), int)
+    for rank, share in enumerate(shares):
+        places[share] = rank * longest + np.arange(len(share))
+    return {name: each[places] for name, each in multihost_utils.process_allgather(own, tiled=True).items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmal.backend import as_arrays
 from jaxmal.core.axes import Module, own_axes, replace
-from jaxmal.core.checks import as_real, is_traced
+from jaxmal.core.checks import Numbers, as_real, is_traced
 from jaxmal.core.derivatives import variation
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.names import Names
@@ -25,11 +25,19 @@ SERIES = "policy", "q", "saved", "switches", "rewards", "frequencies", "states",
 
 
 class QValues(Module):
-    """Marks one player's start as Q-values, `(..., actions)` or `(..., states, actions)`."""
+    """Marks one player's start as Q-values, `(..., actions)` or `(..., states, actions)`.
+
+    Args:
+        values: with any leading axes.
+
+    Examples:
+        >>> print(jm.QValues([0, 1]).values)
+        [0. 1.]
+    """
 
     values: Float[Array, "... actions"]
 
-    def __init__(self, values: Any) -> None:
+    def __init__(self, values: Numbers) -> None:
         self.values = as_real("QValues", values)
 
 
@@ -140,6 +148,10 @@ class Trajectory(Module):
         states, actions: under `simulate(..., trace=True)`, `(..., steps)` and `(..., steps, players)`; −1 after a stop.
             A game with observations adds `observations`, in the shape of `actions`.
         stopped, stopped_at: under `until=`, whether each run met it, and the last step that it reached.
+
+    Examples:
+        >>> print(jm.solve(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([0.9, 0.1], [0.9, 0.1]), [0, 50]))
+        Trajectory(2 times; with policy)
     """
 
     ts: Array

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 from scipy import sparse
 from scipy.stats import binomtest
 
@@ -24,7 +24,8 @@ from jaxmal.games.base import Game
 from jaxmal.games.policies import check_game
 from jaxmal.learners.base import Learner
 from jaxmal.run.simulate import simulate
-from jaxmal.run.team import Team
+from jaxmal.run.starts import StartLike
+from jaxmal.run.team import Learners, Models, Team
 from jaxmal.run.trajectory import Labels
 
 # So many points of continua are compared with all the others.
@@ -62,13 +63,13 @@ class Basins:
 
 
 def basins(
-    dynamics: Any,
+    dynamics: Models | Learners,
     game: Game,
-    starts: Any,
+    starts: StartLike,
     *,
     horizon: float | None = None,
     classify: Callable[[tuple[Array, ...]], Any] | None = None,
-    key: Any = None,
+    key: PRNGKeyArray | None = None,
     discrete: bool | None = None,
 ) -> Basins:
     """Run each start until it settles, and group the starts by where.
@@ -82,6 +83,14 @@ def basins(
         classify: a function from one run's last policy to its label, a whole number that is negative if undecided.
         key: for sampled learners.
         discrete: whether to study the map or the flow. By default a model is studied as it is defined.
+
+    Returns:
+        The `.attractors`, each start's `.label`, and each attractor's `.share` with its `.interval`.
+
+    Examples:
+        >>> model, game = jm.dynamics.Replicator(), jm.games.stag_hunt()
+        >>> print(jm.basins(model, game, ([[0.9, 0.1], [0.1, 0.9]],) * 2).label)
+        [0 1]
     """
     rules = dynamics if isinstance(dynamics, tuple | list) else (dynamics,)
     if horizon is not None:

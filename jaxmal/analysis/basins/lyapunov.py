@@ -26,9 +26,9 @@ from jaxmal.run.ode.flow import Flow, Limits, Point
 from jaxmal.run.ode.paths import follow
 from jaxmal.run.ode.smooth import Smooth
 from jaxmal.run.saving import Problem
-from jaxmal.run.starts import as_start, begin
+from jaxmal.run.starts import StartLike, as_start, begin
 from jaxmal.run.stepping import MAX_STEP
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.team import Memories, Models, Team
 
 # For one step. With all exponents, a game of 2×2 actions reaches it at about 25 states.
 MAX_COST = 2 * 10**6
@@ -39,9 +39,9 @@ _LIMITS = Limits(1e-10, 1e-8, 10**7)
 
 
 def lyapunov_exponents(
-    dynamics: Any,
+    dynamics: Models,
     game: Game,
-    start: Any,
+    start: StartLike,
     horizon: ArrayLike | None = None,
     *,
     transient: ArrayLike = 0.2,
@@ -65,7 +65,7 @@ def lyapunov_exponents(
         Rates per unit of time, or per step of a map. Where traced or batched `legal` masks leave a game fewer
         dimensions, the last are NaN.
 
-    Example:
+    Examples:
         >>> start = [0.9, 0.1], [0.9, 0.1]
         >>> print(jm.lyapunov_exponents(jm.dynamics.Replicator(), jm.games.stag_hunt(), start, count=1).round(2))
         [-1.]

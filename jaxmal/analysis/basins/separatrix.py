@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,8 @@ from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.core.checks import as_count, enforce, positive
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see, quasi_random_policies
+from jaxmal.run.starts import StartLike
+from jaxmal.run.team import Models
 from jaxmal.run.trajectory import Labels
 
 
@@ -38,9 +39,9 @@ class BasinBoundary:
 
 @in_float64
 def basin_boundary(
-    dynamics: Any,
+    dynamics: Models,
     game: Game,
-    starts: Any = None,
+    starts: StartLike | None = None,
     *,
     points: int = 64,
     tolerance: float = 1e-8,
@@ -51,6 +52,21 @@ def basin_boundary(
 
     They lie on segments between the `starts`, so starts in a slice give the separatrix in that slice. By default the
     starts are 256 quasi-random policies. Each point costs about 25 solves. `discrete` is as in `basins`.
+
+    Args:
+        starts: with any leading axes.
+        points: the most to find.
+        tolerance: the distance within which the separatrix lies.
+        horizon: as in `basins`.
+
+    Returns:
+        The points' `.policy`, and the basins that each lies `.between`.
+
+    Examples:
+        >>> model, game = jm.dynamics.Replicator(), jm.games.stag_hunt()
+        >>> found = jm.basin_boundary(model, game, ([[0.9, 0.1], [0.1, 0.9]],) * 2, points=1, tolerance=1e-4)
+        >>> print(f"{found.policy[0][0, 0]:.3f}")
+        0.667
     """
     points = as_count("points", points)
     enforce([positive("tolerance", tolerance)])

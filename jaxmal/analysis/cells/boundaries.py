@@ -57,6 +57,17 @@ def cell_boundaries(game: Game, state: int | str, *, points: int = 512) -> CellB
 
     In two dimensions they lie on curves, traced on a grid of `points` a side that is finer near the edges. Otherwise
     there are up to `points` of them, spread over the pairs of neighbouring cells.
+
+    Args:
+        state: by index or name.
+        points: the resolution.
+
+    Returns:
+        The points' `.policy`, the cells that each lies `.between`, and in a plane the `.curves` and `.junctions`.
+
+    Examples:
+        >>> print(len(jm.cell_boundaries(jm.games.common_interest(), 0, points=32).junctions[0]))
+        0
     """
     space = CellSpace.of(game, state, "cell_boundaries")
     most = math.isqrt(space.most_points) if space.dimensions == 2 else space.most_points // 4

@@ -117,6 +117,16 @@ def cells(game: Game, state: int | str, *, samples: int | None = None) -> Cells:
     """The cells of one state, from a quasi-random sample and a descent towards each cell that it may have missed.
 
     `samples` sets the volumes' resolution. It is 262,144 for a small game, and falls as games get larger.
+
+    Args:
+        state: by index or name.
+
+    Returns:
+        Each cell's `.equilibria`, `.volume` and `.witness`.
+
+    Examples:
+        >>> print(len(jm.cells(jm.games.common_interest(), 0, samples=1024)))
+        2
     """
     space = CellSpace.of(game, state, "cells")
     masks, volume, witnesses = explore(space, samples)

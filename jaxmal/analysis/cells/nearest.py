@@ -15,7 +15,7 @@ from jaxmal.analysis.roots import Vector, approach_root, implicit
 from jaxmal.backend import Mode, run_batch
 from jaxmal.core.axes import Ranked
 from jaxmal.core.checks import satisfied
-from jaxmal.games.base import Game, Policy
+from jaxmal.games.base import Game, Policy, PolicyLike
 from jaxmal.games.policies import as_policy, policy_requirements
 from jaxmal.games.replies import tie_tolerance
 from jaxmal.run.failures import Run, RunError, Status, explanation, first_failure
@@ -34,8 +34,21 @@ class NearestBoundary(NamedTuple):
     distance: Float[Array, "..."]
 
 
-def nearest_boundary(game: Game, state: int | str, policy: Any) -> NearestBoundary:
-    """The nearest policy at which the state's pure equilibria change. It works under `jit`, `vmap` and `grad`."""
+def nearest_boundary(game: Game, state: int | str, policy: PolicyLike) -> NearestBoundary:
+    """The nearest policy at which the state's pure equilibria change. It works under `jit`, `vmap` and `grad`.
+
+    Args:
+        state: by index or name.
+        policy: with any leading axes.
+
+    Returns:
+        That `.policy`, and its `.distance`.
+
+    Examples:
+        >>> game = jm.games.common_interest()
+        >>> print(f"{jm.nearest_boundary(game, 0, jm.uniform_policy(game)).distance:.3f}")
+        0.704
+    """
     return run_batch(_Nearest(), (CellSpace.of(game, state), as_policy(game, policy)), throw=True)[0]
 
 

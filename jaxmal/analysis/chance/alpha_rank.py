@@ -18,7 +18,7 @@ from jaxmal.analysis.chance.small_chains import NEVER, log_stationary
 from jaxmal.analysis.tables import table
 from jaxmal.backend import Mode, run_batch
 from jaxmal.core.axes import Module, Shape
-from jaxmal.core.checks import TooLargeError, enforce, is_traced, satisfied
+from jaxmal.core.checks import Numbers, TooLargeError, enforce, is_traced, satisfied
 from jaxmal.games.base import Game
 from jaxmal.games.policies import check_game
 from jaxmal.games.replies import deviation_gains
@@ -57,7 +57,7 @@ class AlphaRank(Module):
         return table(title, {"actions": names[order], "mass": mass[order]})
 
 
-def alpha_rank(game: Game, selection: Any, size: int) -> AlphaRank:
+def alpha_rank(game: Game, selection: Numbers, size: int) -> AlphaRank:
     """The long run of a population for each player, in which one mutant at a time takes over or dies out.
 
     A mutant that gains u takes over with the chance `(1 − exp(−α u)) / (1 − exp(−size α u))`. For the game of one
@@ -71,7 +71,7 @@ def alpha_rank(game: Game, selection: Any, size: int) -> AlphaRank:
     Returns:
         The `.mass` of each joint action, which prints as a ranking.
 
-    Example:
+    Examples:
         >>> print(jm.alpha_rank(jm.games.stag_hunt(), 0.1, 20).mass.argmax())
         3
     """

@@ -55,7 +55,7 @@ def fixation(process: Process, game: Game) -> Float[Array, "... actions actions"
     Returns:
         An array `(..., resident, invader)`, with 0 on the diagonal.
 
-    Example:
+    Examples:
         >>> print(f"{jm.fixation(jm.populations.Fermi(100, 1.0), jm.PopulationGame([[-0.5, 2], [0, 1]]))[1, 0]:.4f}")
         0.6325
     """

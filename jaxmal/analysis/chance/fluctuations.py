@@ -13,6 +13,7 @@ from jaxmal.analysis.roots import value_and_jacobian
 from jaxmal.backend import Mode
 from jaxmal.core.arrays import einsum
 from jaxmal.core.axes import Module, record, replace
+from jaxmal.core.checks import Numbers
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import Run, Status, then
@@ -21,8 +22,8 @@ from jaxmal.run.ode.paths import follow
 from jaxmal.run.ode.smooth import Smooth
 from jaxmal.run.saving import Problem, check_fits, trajectory
 from jaxmal.run.solve import as_times, without_moving_jumps
-from jaxmal.run.starts import as_start, begin, end
-from jaxmal.run.team import Memories
+from jaxmal.run.starts import StartLike, as_start, begin, end
+from jaxmal.run.team import Learners, Memories
 from jaxmal.run.trajectory import Trajectory
 
 _LIMITS = Limits(1e-9, 1e-9, 10**6)
@@ -45,7 +46,7 @@ class Fluctuations(Module):
         return f"Fluctuations(of {self.covariance.shape[-1]} entries around {self.mean!r})"
 
 
-def fluctuations(learner: Any, game: Game, start: Any, ts: Any, *, throw: bool = True) -> Fluctuations:
+def fluctuations(learner: Learners, game: Game, start: StartLike, ts: Numbers, *, throw: bool = True) -> Fluctuations:
     """`Ċ = J C + C Jᵀ + D`: the Gaussian spread of learners with small rates around their mean field.
 
     `J` is the field's Jacobian, and `D` the covariance of one step's updates, with the memory of the game's chain. It
@@ -60,7 +61,7 @@ def fluctuations(learner: Any, game: Game, start: Any, ts: Any, *, throw: bool =
     Returns:
         The `.mean`, `.std` and `.covariance`.
 
-    Example:
+    Examples:
         >>> learner, game = jm.learners.QLearning(0.01, jm.learners.Boltzmann(1.0)), jm.games.matching_pennies()
         >>> print(f"{jm.fluctuations(learner, game, [jm.QValues([0, 0])] * 2, [0, 5000]).std[0][-1, 0]:.3f}")
         0.071

@@ -158,20 +158,23 @@ def _fixed_point(matrix: Any, source: np.ndarray, reached: Mask) -> tuple[np.nda
         """Of Gauss and Seidel, in both directions. It follows long paths at once."""
         return back.solve(forth.solve(right))
 
-    def relative(right: np.ndarray, tolerance: float, most: int = 2000) -> np.ndarray:
+    def relative(right: np.ndarray, tolerance: float) -> np.ndarray:
         system, near = (
             linalg.LinearOperator(matrix.shape, each, dtype=float)
             for each in (lambda z: z - matrix @ (x * z) / x, lambda z: sweep(x * z) / x)
         )
-        return linalg.bicgstab(system, right, rtol=tolerance, atol=0, maxiter=most, M=near)[0]
+        return linalg.bicgstab(system, right, rtol=tolerance, atol=0, maxiter=400, M=near)[0]
 
     x = np.zeros(len(source))
-    for _ in range(60):
-        for _ in range(4):
+    for _ in range(40):
+        # Sweeps come first, since the other method fails while entries are off by many orders of magnitude.
+        for _ in range(2000):
             x = back.solve(lower @ forth.solve(upper @ x + source) + source)
-        if not x.all():
-            continue
-        if (worst := abs(residual := (matrix @ x + source) / x - 1).max()) < 2e-14:
+            if x.all() and (worst := abs(residual := (matrix @ x + source) / np.maximum(x, 1e-200) - 1).max()) < 0.02:
+                break
+        else:
+            break
+        if worst < 2e-14:
             return x, relative(np.ones(len(x)), 0.3 / len(x) ** 0.5)
-        x = x * np.clip(np.nan_to_num(1 + relative(residual, *((1e-3, 80) if worst > 1e-3 else (1e-6,))), nan=1), 1e-2, 1e12)
+        x = x * np.clip(np.nan_to_num(1 + relative(residual, 1e-3 if worst > 1e-4 else 1e-6), nan=1), 0.1, 1e12)
     return x, np.full(len(x), np.inf)

@@ -61,7 +61,7 @@ def long_run(process: Process, game: Game) -> LongRun:
     Returns:
         The mean `.shares`, and the `.states`, as counts, with their `.probability`.
 
-    Example:
+    Examples:
         >>> print(jm.long_run(jm.populations.Fermi(100, 1.0, 0.001), jm.PopulationGame([[-0.5, 2], [0, 1]])))
         The long run over 101 states
            action  share

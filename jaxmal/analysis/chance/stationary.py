@@ -23,8 +23,8 @@ from jaxmal.dynamics.logits import WithLogits
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import RunError, Status, explanation, then
-from jaxmal.run.starts import Start, as_start, begin
-from jaxmal.run.team import Team
+from jaxmal.run.starts import Start, StartLike, as_start, begin
+from jaxmal.run.team import Learners, Team
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -63,7 +63,7 @@ def _linearised(team: Team, searched: Team, guess: Start) -> tuple[Any, ...]:
 
 
 @in_float64
-def stationary_fluctuations(learner: Any, game: Game, guess: Any) -> StationaryFluctuations:
+def stationary_fluctuations(learner: Learners, game: Game, guess: StartLike) -> StationaryFluctuations:
     """`J C + C Jᵀ + D = 0`, and the spectrum `(iω − J)⁻¹ D (iω − J)⁻ᴴ`, at a stable rest point. See `fluctuations`.
 
     Args:
@@ -73,7 +73,7 @@ def stationary_fluctuations(learner: Any, game: Game, guess: Any) -> StationaryF
     Returns:
         The `.mean`, `.std` and `.covariance`, and the function `.spectrum`.
 
-    Example:
+    Examples:
         >>> learner, game = jm.learners.QLearning(0.01, jm.learners.Boltzmann(1.0)), jm.games.matching_pennies()
         >>> print(f"{jm.stationary_fluctuations(learner, game, [jm.QValues([0, 0])] * 2).std[0][0]:.3f}")
         0.071

@@ -73,7 +73,18 @@ def _result(game: Game, policy: Rows, complete: bool, degenerate: bool = False, 
 
 @in_float64
 def pure_equilibria(game: Game) -> Equilibria:
-    """All equilibria in pure stationary policies, weak ones included."""
+    """All equilibria in pure stationary policies, weak ones included.
+
+    Args:
+        game: a normal form, a population, or a Markov game of a few states.
+
+    Returns:
+        Their `.policy`, as an array per player whose first axis counts them.
+
+    Examples:
+        >>> print(len(jm.pure_equilibria(jm.games.stag_hunt())))
+        2
+    """
     check_game(game, single="pure_equilibria").require_states("Equilibria")
     game.require_table("pure_equilibria", _WITHOUT_TABLE)
     if game.num_states > 1 and _pure_policies(game) > MAX_PURE_POLICIES:
@@ -127,6 +138,17 @@ def nash_equilibria(game: Game, *, starts: int | None = None, seed: int = 0) -> 
     A normal form of one or two players gets the complete list of its extreme equilibria. Any other game, a large one
     whose payoffs span too many digits, or any game if `starts` is given, gets a search from random starts, which
     accepts a point only by its regret. The list is then not known to be complete, and may be empty.
+
+    Args:
+        starts: the number of random starts of a search.
+        seed: for those starts.
+
+    Returns:
+        Their `.policy` and `.regret`, and whether the list is `.complete`.
+
+    Examples:
+        >>> print(len(jm.nash_equilibria(jm.games.stag_hunt())))
+        3
     """
     check_game(game, single="nash_equilibria").require_states("Equilibria")
     game.require_table("nash_equilibria", _WITHOUT_TABLE)

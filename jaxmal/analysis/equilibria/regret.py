@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxmal.analysis.programs import compiled, for_rows
 from jaxmal.analysis.rows import Rows
 from jaxmal.core.arrays import best_value, expectation
-from jaxmal.games.base import Game, Policy
+from jaxmal.games.base import Game, Policy, PolicyLike
 from jaxmal.games.evaluation import evaluate
 from jaxmal.games.play import Play, by_player
 from jaxmal.games.policies import as_users_see, check_game
@@ -20,7 +20,7 @@ from jaxmal.games.processes import gains_and_biases
 _MOST_IMPROVEMENTS = 1000
 
 
-def regret(game: Game, policy: Any, *, by_state: bool = False) -> Float[Array, "... players"]:
+def regret(game: Game, policy: PolicyLike, *, by_state: bool = False) -> Float[Array, "... players"]:
     """Each player's gain from its best deviation, per step.
 
     Under average reward that is the gain from the game's `initial` distribution. Under discounting it is the largest
@@ -32,7 +32,7 @@ def regret(game: Game, policy: Any, *, by_state: bool = False) -> Float[Array, "
     Returns:
         An array `(..., players)`, or `(..., states, players)`.
 
-    Example:
+    Examples:
         >>> print(jm.regret(jm.games.stag_hunt(), ([1, 0], [0, 1])))
         [2. 1.]
     """
@@ -40,7 +40,7 @@ def regret(game: Game, policy: Any, *, by_state: bool = False) -> Float[Array, "
     return evaluate(_regrets_by_state if by_state else regrets, game, policy, pure=True)
 
 
-def best_response(game: Game, policy: Any) -> Policy:
+def best_response(game: Game, policy: PolicyLike) -> Policy:
     """For each player, a pure policy that is best from every state while the others keep theirs.
 
     Args:
@@ -49,7 +49,7 @@ def best_response(game: Game, policy: Any) -> Policy:
     Returns:
         An array per player. Of equally good actions it has one.
 
-    Example:
+    Examples:
         >>> print(*jm.best_response(jm.games.stag_hunt(), ([1, 0], [0, 1])))
         [0. 1.] [1. 0.]
     """

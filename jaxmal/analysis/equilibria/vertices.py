@@ -57,7 +57,7 @@ def resolved(payoffs: list[np.ndarray]) -> list[np.ndarray] | None:
     blurred = max(map(_share_blurred, [payoffs[0], *(table.T for table in payoffs[1:])]))
     shape = payoffs[0].shape
     if blurred and max(_most_vertices(*shape), _most_vertices(*shape[::-1])) * sum(shape) <= _MAX_EXACT_SIZE:
-        return [np.frompyfunc(_fraction, 1, 1)(table) for table in payoffs]
+        return [np.asarray(np.frompyfunc(_fraction, 1, 1)(table)) for table in payoffs]
     return payoffs if blurred <= 1 / 4 else None
 
 

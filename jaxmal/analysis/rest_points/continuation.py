@@ -21,6 +21,7 @@ from jaxmal.analysis.rows import take
 from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.core.fingerprints import Traced
 from jaxmal.games.policies import as_users_see
+from jaxmal.run.starts import StartLike
 from jaxmal.run.team import Memories, Team
 from jaxmal.run.trajectory import Labels
 
@@ -79,7 +80,7 @@ def continuation(
     problem: Callable[[Any], tuple[Any, Any]],
     bounds: tuple[float, float],
     *,
-    base: Any = None,
+    base: StartLike | None = None,
     interior: bool = False,
     discrete: bool | None = None,
 ) -> Continuation:
@@ -88,6 +89,19 @@ def continuation(
     Branches are seeded by `rest_points` at both ends and in the middle, and followed around folds and onto side
     branches. Faces that an entropy term repels from, whatever the parameter, are left out. `base`, `interior` and
     `discrete` are as in `rest_points`.
+
+    Args:
+        problem: a function of one number, written with `jax.numpy`.
+        bounds: the first and last value of that number.
+
+    Returns:
+        The `.branches`, and the `.kind`, `.parameter` and `.policy` of each special point.
+
+    Examples:
+        >>> game = jm.PopulationGame([[1, 0], [0, 1]])
+        >>> found = jm.continuation(lambda heat: (jm.dynamics.Logit(heat), game), (0.3, 0.8), interior=True)
+        >>> print(found.kind[0], f"{found.parameter[0]:.3f}")
+        branch 0.500
     """
     ends = np.asarray(bounds, float)
     if ends.shape != (2,) or not np.isfinite(ends).all() or ends[0] == ends[1]:

@@ -23,8 +23,8 @@ from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.failures import Run, Status, then
 from jaxmal.run.saving import Problem
-from jaxmal.run.starts import as_start, begin
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.starts import StartLike, as_start, begin
+from jaxmal.run.team import Memories, Models, Team
 from jaxmal.run.trajectory import Labels, QValues
 
 
@@ -72,11 +72,23 @@ class RestPoints:
         )
 
 
-def find_rest_point(dynamics: Any, game: Game, guess: Any, *, throw: bool = True) -> tuple[Any, ...]:
+def find_rest_point(dynamics: Models, game: Game, guess: StartLike, *, throw: bool = True) -> tuple[Any, ...]:
     """A rest point near `guess`, both in the form of a start. It works under `jit`, `vmap` and `grad`.
 
     Replicator-type models stay on the guess's face, and ε-greedy ones keep its greedy actions. If there is no rest
     point to be found it raises; with `throw=False` it returns NaN.
+
+    Args:
+        guess: with any leading axes.
+        throw: whether a search that fails raises.
+
+    Returns:
+        A policy or `QValues` per player.
+
+    Examples:
+        >>> model, game = jm.dynamics.Replicator(), jm.games.stag_hunt()
+        >>> print(f"{jm.find_rest_point(model, game, ([0.6, 0.4], [0.6, 0.4]))[0][0]:.3f}")
+        0.667
     """
     team = autonomous(dynamics, game, "find_rest_point", False, batched=True, roots=True)
     arrays = run_batch(_Root(), Problem(team, as_start(team, guess, "guess"), None, None), throw=throw)[0]
@@ -114,10 +126,10 @@ class _Root(Run):
 
 @in_float64
 def rest_points(
-    dynamics: Any,
+    dynamics: Models,
     game: Game,
     *,
-    base: Any = None,
+    base: StartLike | None = None,
     interior: bool = False,
     starts: int | None = None,
     seed: int = 0,
@@ -134,6 +146,14 @@ def rest_points(
         interior: search only the policies that use every legal action.
         starts: the number of random starts in each face. Giving it lifts the limit on the search's cost.
         discrete: whether to study the map or the flow. By default a model is studied as it is defined.
+
+    Returns:
+        Their `.policy`, `.stability` and `.eigenvalues`, and how far the list can be trusted.
+
+    Examples:
+        >>> found = jm.rest_points(jm.dynamics.Replicator(), jm.PopulationGame([[4, 0], [3, 2]]))
+        >>> print(sorted(found.stability.tolist()))
+        ['stable', 'stable', 'unstable']
     """
     team = autonomous(dynamics, game, "rest_points", discrete, roots=True)
     found = search(prepared(team), base, interior, starts, seed)
