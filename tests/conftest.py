@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -12,6 +13,11 @@ from jaxmal.backend import paths, threads
 
 jax.config.update("jax_enable_x64", True)
 matplotlib.use("Agg")
+# XLA's programs here are small, and run once. The library's own code is compiled as it is for users.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+# Python would otherwise spend a tenth of the time going through JAX's objects.
+gc.freeze()
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):

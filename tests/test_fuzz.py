@@ -32,10 +32,12 @@ PIECES = [*"{}\",;:'\n\r\t 01-−/.e\\\0é٣", "", "1e999", "1e308", "nan", "del
 
 def read(path, content):
     """The game, or None after a refusal that the library itself worded."""
+    path.unlink(missing_ok=True)  # Overwriting waits for the disk.
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     source = path
     if path.name == "matrix.csv":
         source = [path, path.with_name("other.csv")]
+        source[1].unlink(missing_ok=True)
         source[1].write_text("1,2,3\n4,5,6\n")
     try:
         return jm.read_game(source)

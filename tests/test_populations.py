@@ -142,7 +142,7 @@ def test_derivatives(kind):
         process, game = kind(12, 0.3 * scale), jm.GroupGame(lambda k: scale * group_payoff(k), 3, 4)
         return jm.fixation(process, game)[0, 1] + jm.long_run(process, game).shares[2]
 
-    close(jax.grad(both)(1.0), (both(1 + 1e-5) - both(1 - 1e-5)) / 2e-5, 1e-8)
+    close(jax.jit(jax.grad(both))(1.0), (both(1 + 1e-5) - both(1 - 1e-5)) / 2e-5, 1e-8)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_the_gradient_of_selection_rests_where_the_payoffs_are_equal():
     """Among 100, hawks earn as much as doves where there are 203 / 3 of them."""
     points = jm.rest_points(MeanField(Fermi(100, 1.0)), jm.PopulationGame([[-0.5, 2], [0, 1]]))
     close(points.policy[0][points.stability == "stable", 0], [203 / 300], 1e-9)
-    assert sorted(points.stability) == ["stable", "unstable", "unstable"]
+    assert sorted(points.stability) == ["stable", "unstable", "unstable"] and not points.missing
 
 
 def test_imitation_on_a_network():

@@ -5,7 +5,6 @@ import contextvars
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -39,29 +38,15 @@ def _count_step() -> None:
         bar.update()
 
 
-@functools.cache
-def _compiler_options() -> dict[str, Any]:
-    """Compiling takes most of an analysis's time. XLA's older CPU emitters halve it, in the versions that have them."""
-    options = {
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32),
-    }
-    try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return options
-
-
 def on_xla(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` for an outermost call whose time goes into large matrices, for which XLA has LAPACK."""
-    jitted = functools.cache(lambda: jax.jit(function, compiler_options=_compiler_options()))
+    jitted = jax.jit(function)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         _count_step()
         with by_size(arguments):
-            return jitted()(*arguments)
+            return jitted(*arguments)
 
     return call
 

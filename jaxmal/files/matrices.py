@@ -48,10 +48,12 @@ def parse_matrices(sheets: list[Sheet], decimal: str | None, labels: str | None)
         counts, players = payoffs[0].shape, titles if all(titles) and len(set(titles)) == 2 else None
         actions = [own or list(map(str, range(count))) for own, count in zip(names, counts, strict=True)]
         return NormalFormGame(payoffs, player_names=players, action_names=actions)
-    if len(set(payoffs[0].shape)) > 1 or (names[0] and names[1] and folded(str(names[0])) != folded(str(names[1]))):
+    differ = all(names) and folded(str(names[0])) != folded(str(names[1]))
+    if differ or len(set(payoffs[0].shape)) > 1:
+        found = f"with rows {names[0]!s:.80} and columns {names[1]!s:.80}" if differ else f"of shape {payoffs[0].shape}"
         raise ValueError(
-            f"it has no a_<player> and u_<player> columns, and one matrix of shape {payoffs[0].shape}. A population's "
-            "needs the same actions down and across, in one order; two players need a matrix each, or pairs of payoffs"
+            f"it has no a_<player> and u_<player> columns, and one matrix {found}. A population's needs the same "
+            "actions down and across, in one order; two players need a matrix each, or pairs of payoffs"
         )
     return PopulationGame(payoffs[0], action_names=names[0] or names[1])
 
@@ -87,6 +89,9 @@ def _holds_pairs(matrices: list[_Matrix], typed: bool, decimal: str | None) -> b
     """A cell such as 3,3 could be a pair or a decimal. A workbook would hold the decimal as a number."""
     texts = [text for each in matrices for text in each.body.flat]
     if not all(pairs := list(map(PAIR.fullmatch, texts))):
+        if len(matrices) == 1 and 2 * sum(map(bool, pairs)) > max(len(texts), 2 * sum(map(is_number, texts))):
+            row = matrices[0].rows[(odd := pairs.index(None)) // matrices[0].body.shape[1]]
+            raise ValueError(f"{row} has {texts[odd][:40]!r}, but needs a pair of payoffs such as (3, 1)")
         return False
     if not all(map(is_number, texts)) or decimal:
         return len(matrices) == 1 and (decimal == "." or not all(map(is_number, texts)))

@@ -34,6 +34,8 @@ def next_states(columns: Columns, states: list[str]) -> np.ndarray:
 
 
 def _listed_chances(columns: Columns, find: Callable[[str], int | None], states: int) -> np.ndarray:
+    if not any(columns.texts("to_state")):
+        raise ValueError("its to_state column is empty, so no state would ever lead to another")
     chances = np.zeros((len(columns.body), states))
     for line, (row, text) in zip(chances, columns.texts("to_state").items(), strict=True):
         text = text if find(text) is not None else text.removeprefix("{").removesuffix("}").strip()

@@ -25,7 +25,7 @@ from jaxmal.run.play.players import Index, Players
 from jaxmal.run.play.populations import Evolve
 from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform, uniforms
 from jaxmal.run.play.rounds import Round, sampling
-from jaxmal.run.play.together import Rows, play_together
+from jaxmal.run.play.together import AllPlayers, play_together
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import StartLike, as_start, begin, end, first_step
 from jaxmal.run.stepping import Steps, Stretches, take_steps, watches_greedy
@@ -119,7 +119,7 @@ class _Tally(NamedTuple):
 
 
 class _Play(NamedTuple):
-    players: Any  # `Players`, or in a game without a table `Rows`.
+    players: Any  # `Players`, or in a game without a table `AllPlayers`.
     generator: Generator
     # For observations and for the rules' own numbers, so that asking for those changes no other draw.
     spare: Generator
@@ -145,9 +145,9 @@ class _Simulate(Sampled):
             spare, drawn = uniforms(spare, sampler.observing_draws)
             seen = (game.hides_state and getattr(problem.start, "observations", None)) or sampler.observe(state, drawn)
             players: Any = Players.of(team, problem.start, memories, state, seen, first)
-            advance = functools.partial(_advance, sampler)
+            advance: Any = functools.partial(_advance, sampler)
         else:
-            players, advance = Rows.of(team, problem.start, memories), functools.partial(_advance_together)
+            players, advance = AllPlayers.of(team, problem.start, memories), _advance_together
         zeros, columns = jnp.zeros(game.players or game.num_players), 1 + seats * (1 + game.hides_state)
         tally = _Tally(zero, zeros, zeros, jnp.zeros(_counted(game), jnp.int32)) if self.record else None
         trace = None if self.traced_steps is None else jnp.full((self.traced_steps, columns), -1, jnp.int32)

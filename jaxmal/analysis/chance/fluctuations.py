@@ -117,8 +117,7 @@ class _Spread(Run):
         status = then(
             status, (ordered, Status.BAD_TIMES), (diffusion(team.at(ts[0]), memories, ts[0])[1], Status.REDUCIBLE)
         )
-        if mode != Mode.PLAIN:
-            team = without_moving_jumps(team)
+        team = replace(team, for_jacobians=True) if mode == Mode.PLAIN else without_moving_jumps(team)
         mean, y = Flow.of(team, memories, ts[0], 1.0, _LIMITS)
         flow = _SpreadFlow(**vars(mean), mean=mean)
 

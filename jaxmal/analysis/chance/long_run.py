@@ -69,7 +69,7 @@ def long_run(process: Process, game: Game) -> LongRun:
         1  1       0.3119
     """
     team, (count,) = as_team(process, game, "long_run"), game.num_actions
-    if not is_traced(process.mutation) and not np.any(process.mutation):
+    if not is_traced(process.mutation) and not np.asarray(process.mutation).any():
         shares = with_rare_mutations(team)
         return LongRun(shares, process.size * np.eye(count, dtype=np.int32), shares, Labels.of(game))
     total = number_of_counts(process.size, count) if min(count, process.size) < 30 else MAX_STATES + 1

@@ -217,7 +217,9 @@ def _is_one_missing(team: Team, found: Found, interior: bool) -> bool:
     total = 0
     for point in points:
         within, across = spectrum_within(point), growth_across(point)
-        if not (across > NEGLIGIBLE).any():
+        # A policy that is not in logarithms has its unused actions among its coordinates.
+        unused = point.on_face & (point.simplices >= 0) & (abs(point.y) < 1e-9)
+        if not (np.append(across, np.diagonal(point.jacobian)[unused] / point.pace) > NEGLIGIBLE).any():
             if not (point.smooth and (abs(np.append(within.relative, across)) > NEGLIGIBLE).all()):
                 return False
             total += (-1) ** within.rising

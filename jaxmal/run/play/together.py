@@ -26,14 +26,14 @@ from jaxmal.run.stopping import greedy_action
 from jaxmal.run.team import Memories, Team
 
 
-class Rows(NamedTuple):
+class AllPlayers(NamedTuple):
     """What the players carry from one step to the next."""
 
     memories: Memories
     earned: tuple[Array | None, ...]
 
     @classmethod
-    def of(cls, team: Team, start: Start, memories: Memories) -> "Rows":
+    def of(cls, team: Team, start: Start, memories: Memories) -> "AllPlayers":
         fresh = [jnp.zeros((team.game.table_shape(k)[0], 2)) for k in range(len(memories))]
         delayed = enumerate(isinstance(rule, DelayedLearner) for rule in team.rules)
         return cls(memories, tuple(resumed(team, start, k, "earned", fresh[k]) if own else None for k, own in delayed))
@@ -51,7 +51,7 @@ class Rows(NamedTuple):
 
 
 class Step(NamedTuple):
-    rows: Rows
+    rows: AllPlayers
     generator: Generator
     actions: Int[Array, " players"]
     rewards: Float[Array, " players"]
@@ -85,7 +85,7 @@ def _for_rows(team: Team, player: int, function: Callable[..., Any], memory: Mem
     return overlay(new, memory), results, changed.any()
 
 
-def play_together(team: Team, rows: Rows, generator: Generator, step: Index) -> Step:
+def play_together(team: Team, rows: AllPlayers, generator: Generator, step: Index) -> Step:
     team, game, memories, changes, acted = team.at(step), team.game, list(rows.memories), [], []
 
     def arrive(earned: Array, rule: DelayedLearner, memory: Memory, legal: Legal, index: Index) -> Any:
@@ -137,7 +137,7 @@ def play_together(team: Team, rows: Rows, generator: Generator, step: Index) -> 
         for total, reward in zip(rows.earned, rewards, strict=True)
     )
     return Step(
-        Rows(tuple(memories), totals),
+        AllPlayers(tuple(memories), totals),
         generator,
         jnp.concatenate(acted),
         jnp.concatenate(rewards),
