@@ -184,6 +184,20 @@ def test_a_payoff_that_is_nan_fails_the_run():
     assert not jm.simulate(Fermi(10, 1.0), game, ([0.1, 0.9],), 100, key=KEY, runs=4, throw=False).ok.any()
 
 
+@pytest.mark.parametrize(
+    ("size", "option", "cause"),
+    [(10, {"trace": True}, "no joint actions to trace"), (10**8, {"dtype": np.float32}, "exact only to 8,388,608")],
+)
+def test_an_option_that_a_population_cannot_take_is_named(size, option, cause):
+    with pytest.raises(ValueError, match=cause):
+        jm.simulate(Fermi(size, 1.0), jm.PopulationGame(np.eye(2)), ([0.5, 0.5],), 10, key=KEY, **option)
+
+
+def test_imitation_on_a_network_refuses_a_record():
+    with pytest.raises(ValueError, match="on a network keeps no record"):
+        jm.simulate(Fermi(2, 1.0), jm.NetworkGame([[0, 1]], np.eye(2)), (np.eye(2),), 10, key=KEY, record=True)
+
+
 def test_a_long_record_is_the_long_run(float32):
     process, game = Moran(20, 0.5, 0.05), GAMES["pairs"][0]
     run = jm.simulate(process, game, ([0.35, 0.15, 0.5],), 10**5, key=KEY, runs=16, save_every=10**5, record=True)

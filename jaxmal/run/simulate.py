@@ -22,7 +22,7 @@ from jaxmal.games.sampling import Sampler
 from jaxmal.populations.processes import Process
 from jaxmal.run.failures import Sampled, then
 from jaxmal.run.play.players import Index, Players
-from jaxmal.run.play.populations import Evolve
+from jaxmal.run.play.populations import Evolve, check_options
 from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform, uniforms
 from jaxmal.run.play.rounds import Round, sampling
 from jaxmal.run.play.together import AllPlayers, play_together
@@ -74,12 +74,10 @@ def simulate(
     """
     dtype = as_dtype(dtype)
     team = Team.of_learners(learner, game, dtype, processes=True)
-    if not (evolves := isinstance(team.rules[0], Process)):
+    if evolves := isinstance(team.rules[0], Process):
+        check_options(team, trace, record, dtype)
+    else:
         team = sampling(team)
-    elif trace or (record and game.players) or team.rules[0].size > 1 / np.finfo(dtype).eps:
-        raise ValueError(
-            "A finite population has no trace, on a network no record, and in float32 at most 2²³ members."
-        )
     first, key = as_start(team, start), as_key(key)
     clock, batch = Steps.of(first, steps, save_every), batch_shape((team, first))
     padding = (1,) * (len(broadcast_batch([batch, key.shape])) - len(batch))

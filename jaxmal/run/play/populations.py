@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmal.backend import Mode
@@ -19,6 +20,15 @@ from jaxmal.run.saving import Problem
 from jaxmal.run.starts import begin, end, first_step
 from jaxmal.run.stepping import Stretches, take_steps, watches_greedy
 from jaxmal.run.team import Memories, Team
+
+
+def check_options(team: Team, trace: bool, record: bool, dtype: DTypeLike) -> None:
+    if trace:
+        raise ValueError("A finite population has no joint actions to trace. For each step's shares, use save_every=1.")
+    if record and team.game.players:
+        raise ValueError("A finite population on a network keeps no record. Average what save= keeps instead.")
+    if (size := team.rules[0].size) > (most := 2 ** np.finfo(np.dtype(dtype)).nmant):
+        raise ValueError(f"size is {size:,}, but with dtype={np.dtype(dtype)} the counts are exact only to {most:,}.")
 
 
 class _Population(NamedTuple):
