@@ -177,6 +177,7 @@ def test_payoff_matrices(tmp_path):
         ("a.csv", "4,2,3\n1,5,6", "one matrix of shape"),
         ("a.csv", ",l,r\nu,1,2\nd,3,4", "rows .'u', 'd'. and columns .'l', 'r'..*same actions down and across"),
         ("a.csv", ',l,r\nu,"(3, 3)","(0, 5)"\nd,"(5, 0)",x', "row 3 of a has 'x', but needs a pair"),
+        ("a.csv", ',l,r\nu,"1.5,2","3,4"\nd,5,"7,8"', "row 3 of a has '5', but needs a pair"),
         ("a.csv", "state,a_x,u_x,to_state\nr,a,0,\ns,a,1,", "to_state column is empty"),
         ("a.csv", "0,5;0,7\n0,3;0,5", 'ambiguous. Pass decimal=","'),
         ("a.csv", "0,1\n3,0\n5,1", 'labels or payoffs.*labels="none"'),

@@ -193,9 +193,12 @@ def test_an_option_that_a_population_cannot_take_is_named(size, option, cause):
         jm.simulate(Fermi(size, 1.0), jm.PopulationGame(np.eye(2)), ([0.5, 0.5],), 10, key=KEY, **option)
 
 
-def test_imitation_on_a_network_refuses_a_record():
+def test_what_imitation_on_a_network_cannot_take_is_named():
+    game, start = jm.NetworkGame([[0, 1]], np.eye(2)), (np.eye(2),)
     with pytest.raises(ValueError, match="on a network keeps no record"):
-        jm.simulate(Fermi(2, 1.0), jm.NetworkGame([[0, 1]], np.eye(2)), (np.eye(2),), 10, key=KEY, record=True)
+        jm.simulate(Fermi(2, 1.0), game, start, 10, key=KEY, record=True)
+    with pytest.raises(ValueError, match="takes no PerPlayer"):
+        jm.simulate(Fermi(2, jm.PerPlayer([1.0, 2.0])), game, start, 10, key=KEY)
 
 
 def test_a_long_record_is_the_long_run(float32):

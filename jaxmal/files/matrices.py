@@ -89,7 +89,8 @@ def _holds_pairs(matrices: list[_Matrix], typed: bool, decimal: str | None) -> b
     """A cell such as 3,3 could be a pair or a decimal. A workbook would hold the decimal as a number."""
     texts = [text for each in matrices for text in each.body.flat]
     if not all(pairs := list(map(PAIR.fullmatch, texts))):
-        if len(matrices) == 1 and 2 * sum(map(bool, pairs)) > max(len(texts), 2 * sum(map(is_number, texts))):
+        found = [pair.string for pair in pairs if pair]
+        if len(matrices) == 1 and 2 * len(found) > len(texts) and not all(map(is_number, found)):
             row = matrices[0].rows[(odd := pairs.index(None)) // matrices[0].body.shape[1]]
             raise ValueError(f"{row} has {texts[odd][:40]!r}, but needs a pair of payoffs such as (3, 1)")
         return False

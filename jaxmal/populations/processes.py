@@ -54,8 +54,10 @@ class Process(Rule):
             game.check_population(self.size)
         elif game.players != self.size:
             raise ValueError(f"size is {self.size:,}, but the network has {game.players:,} players.")
-        if game.num_actions[0] < 2 or self.frozen and game.players is None or self.per_player:
-            raise ValueError("A process needs two actions or more, and takes no PerPlayer. frozen is for networks.")
+        if game.num_actions[0] < 2:
+            raise ValueError("The game has one action, but a process needs two or more.")
+        if self.frozen and game.players is None:
+            raise ValueError("A process can be frozen only on a network, where its members can be told apart.")
         return ()
 
     def start_requirements(self, game: Game, name: str, start: Array) -> Iterator[Requirement]:

@@ -76,6 +76,8 @@ class Team:
         return cls(rules, game)._checked(np.dtype(dtype))
 
     def _checked(self, dtype: np.dtype) -> Self:
+        if any(isinstance(rule, Process) and rule.per_player for rule in self.rules):
+            raise ValueError("A process takes no PerPlayer, as its members share their parameters.")
         count = self.game.players or self.game.num_players
         for each in (each for rule in self.rules for each in rule.per_player):
             if each.values.shape[-1] != count:
