@@ -45,22 +45,25 @@ def _over_time(
     where = Coordinate.named(labels, player, 0, state)
     names = labels.actions[where.player]
     # The band of a greedy policy would fill the panel.
-    greedy = name == "policy" and where.player in shown.labels.greedy
+    greedy = name == "policy" and where.player in labels.greedy
 
     def shown_of(trajectory: Trajectory) -> np.ndarray:
         values = _series(trajectory, name, player, state)
         return np.asarray(normalise(values == values.max(-1, keepdims=True))) if greedy else values
 
+    if learners is not None:
+        runs = shown_of(learners)
+    if model is not None:
+        paths = shown_of(model)
     # Of two probabilities, one says it all.
     for action, action_name in enumerate(names[:1] if name == "policy" and len(names) == 2 else names):
         if learners is not None:
-            runs = shown_of(learners)[..., action]
             if not greedy:
-                low, high = np.quantile(runs, [0.1, 0.9], 0)
+                low, high = np.quantile(runs[..., action], [0.1, 0.9], 0)
                 ax.fill_between(learners.ts, low, high, color=colour(action), alpha=0.2, linewidth=0)
-            ax.plot(learners.ts, runs.mean(0), "--", color=colour(action), linewidth=1.1)
+            ax.plot(learners.ts, runs[..., action].mean(0), "--", color=colour(action), linewidth=1.1)
         if model is not None:
-            ax.plot(model.ts, shown_of(model)[..., action].T, color=colour(action), linewidth=1.4)
+            ax.plot(model.ts, paths[..., action].T, color=colour(action), linewidth=1.4)
         if model is not None and spread is not None:
             mean, std = (
                 _series(each, name, player, state)[..., action] for each in (model, replace(model, **{name: spread}))

@@ -116,11 +116,9 @@ def _among_neighbours(team: Team, now: _Population) -> _Population:
     old = row(actions, player)
     chances = process.after_meeting(marked(old), marked(row(actions, other)), earned(other) - earned(player))
     generator, drawn = uniform(generator)
-    new = (
-        choose(chances, drawn)
-        if learns.all()
-        else jnp.where(row(jnp.asarray(learns), player), choose(chances, drawn), old)
-    )
+    new = choose(chances, drawn)
+    if not learns.all():
+        new = jnp.where(row(jnp.asarray(learns), player), new, old)
     return _Population(now.counts + (marked(new) - marked(old)), with_row(actions, player, new), generator, None)
 
 
