@@ -9,7 +9,7 @@ import jax
 import matplotlib
 import pytest
 
-from jaxmal.backend import paths, threads
+from jaxmal.backend import native, paths, threads
 
 jax.config.update("jax_enable_x64", True)
 matplotlib.use("Agg")
@@ -81,9 +81,10 @@ def float32():
 
 
 @pytest.fixture
-def compilations():
-    """A list that grows by one with each XLA compilation."""
-    seen = []
+def compilations(monkeypatch):
+    """A list that grows by one with each compilation, by XLA or to native code."""
+    seen, optimised = [], native.optimised
+    monkeypatch.setattr(native, "optimised", lambda *arguments: seen.append("native") or optimised(*arguments))
 
     def listen(event, _duration, **_):
         if event.endswith("backend_compile_duration"):
