@@ -149,7 +149,7 @@ def test_payoff_matrices(tmp_path):
         ("a.nfg", NFG + " 1", "7 outcome numbers.*need 6"),
         ("a.nfg", NFG[:-1] + "3", "from 0 to 2"),
         ("a.nfg", 'NFG 1 R "" { "a" "b" } { 99999 99999 }', "limit"),
-        ("a.nfg", NFG.replace("1/2", "1/0"), "number is needed"),
+        ("a.nfg", NFG.replace("1/2", "1/0"), "payoff 2 has '-1/0', but needs a number"),
         (
             "a.csv",
             TABLE.replace("calm,fish,wait,2,0,calm\n", ""),

@@ -1,8 +1,9 @@
 """Reading and writing games."""
 
-# Tables need pandas, which is slow to import.
+# The readers need pandas, which is slow to import.
 __lazy_modules__ = ["pandas"] + [
-    "jaxmal.files." + name for name in ("delimited", "long_rows", "long_table", "matrices", "sheets", "workbooks")
+    "jaxmal.files." + name
+    for name in ("delimited", "long_rows", "long_table", "matrices", "nfg", "sheets", "workbooks")
 ]
 
 import contextlib
@@ -27,7 +28,7 @@ from jaxmal.games.policies import check_game
 type Source = str | os.PathLike[str] | pandas.DataFrame
 
 MAX_FILE_BYTES = 2**28
-_WHOLE_GAMES = {".nfg": parse_nfg, ".gam": parse_gam}
+_WHOLE_GAMES = ".nfg", ".gam"
 
 
 def read_game(
@@ -62,8 +63,8 @@ def read_game(
     sources: Any = source if isinstance(source, list | tuple) else [source]
     names = [os.fspath(each) if _is_path(each) else "the DataFrame" for each in sources]
     with _failing_to(f"read {' and '.join(names) or 'an empty list'}"):
-        if len(sources) == 1 and _is_path(sources[0]) and (parse := _WHOLE_GAMES.get(_extension(sources[0]))):
-            return parse(_text(sources[0], encoding))
+        if len(sources) == 1 and _is_path(sources[0]) and (extension := _extension(sources[0])) in _WHOLE_GAMES:
+            return (parse_nfg if extension == ".nfg" else parse_gam)(_text(sources[0], encoding))
         found = [_sheets(each, encoding) for each in sources]
         if not (found and all(found) and all(sheet.cells.size for own in found for sheet in own)):
             raise ValueError("it is empty" if len(found) < 2 else "one of them is empty")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmal.files.numerals import number
+from jaxmal.files.numerals import numbers
 from jaxmal.files.sheets import Sheet
 from jaxmal.games.names import folded
 
@@ -60,13 +60,9 @@ class Columns:
             raise ValueError(f"it has {len(positions)} columns named {keyword}{name:.40}, but needs one")
         return self.body.iloc[:, positions[0]].rename(keyword + name)
 
-    def number(self, text: str, row: int, title: str) -> float:
-        self.numerals.append(text)
-        return number(text, f"row {row}, column {title},")
+    def numbers(self, keyword: str, name: str = "") -> np.ndarray:
+        return self.parsed(self.texts(keyword, name))
 
-    def numbers(self, keyword: str, name: str = "", *, optional: bool = False) -> np.ndarray:
-        """If they are `optional`, a blank cell is NaN."""
-        cells = self.texts(keyword, name).items()
-        return np.array(
-            [np.nan if optional and not text else self.number(text, row, keyword + name) for row, text in cells]
-        )
+    def parsed(self, cells: pd.Series) -> np.ndarray:
+        self.numerals += (texts := cells.tolist())
+        return numbers(texts, lambda position: f"row {cells.index[position]}, column {cells.name},")

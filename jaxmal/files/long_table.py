@@ -146,11 +146,12 @@ def _layout(columns: Columns, states: pd.Series, players: list[str], opponent: l
     return layout
 
 
-def _numbered(column: pd.Series, spelling: Callable[[str], str]) -> tuple[list[int], list[str]]:
+def _numbered(column: pd.Series, spelling: Callable[[str], str]) -> tuple[np.ndarray, list[str]]:
     """Each row's index, and the names in order of first appearance."""
     found: dict[str, tuple[int, str]] = {}
-    codes = [found.setdefault(spelling(name), (len(found), name))[0] for name in map(unmarked, column)]
-    return codes, [name for _, name in found.values()]
+    names = {text: unmarked(text) for text in dict.fromkeys(column.tolist())}
+    codes = {text: found.setdefault(spelling(name), (len(found), name))[0] for text, name in names.items()}
+    return np.array([codes[text] for text in column.tolist()]), [name for _, name in found.values()]
 
 
 def _repeated(columns: Columns, layout: _Layout, axes: list[int], values: np.ndarray, title: str) -> np.ndarray:
@@ -167,9 +168,9 @@ def _rewards_by_next_state(columns: Columns, player: str, states: list[str], mov
     if columns.has("u_", player):
         with np.errstate(all="ignore"):  # The game refuses rewards that are not finite.
             mean = (rewards * moves[:, :-1]).sum(-1) if moves.ndim > 1 else rewards[np.arange(len(moves)), moves]
-            gap = abs(columns.numbers("u_", player, optional=True) - mean)
+            gap = abs(columns.parsed((cells := columns.texts("u_", player)).replace("", "0")) - mean)
         columns.refuse(
-            gap > 1e-4 * abs(rewards).max(-1),
+            (gap > 1e-4 * abs(rewards).max(-1)) & (cells != ""),
             f"has a u_{player} that is not the mean of its u_{player}{ARROW}<state>; correct it, or leave it blank",
         )
     return rewards

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmal.files.numerals import PAIR, check_decimal_marks, is_number, is_payoff, number
+from jaxmal.files.numerals import PAIR, check_decimal_marks, is_number, is_payoff, numbers
 from jaxmal.files.sheets import Sheet, unmarked
 from jaxmal.games.base import Game
 from jaxmal.games.names import folded
@@ -21,7 +21,7 @@ class _Matrix(NamedTuple):
     rows: list[str]  # Where each is in the file.
 
     def numbers(self, texts: np.ndarray) -> np.ndarray:
-        return np.array([[number(text, row) for text in line] for row, line in zip(self.rows, texts, strict=True)])
+        return numbers(texts.ravel().tolist(), lambda k: self.rows[k // texts.shape[1]]).reshape(texts.shape)
 
 
 def parse_matrices(sheets: list[Sheet], decimal: str | None, labels: str | None) -> Game:
@@ -38,9 +38,9 @@ def parse_matrices(sheets: list[Sheet], decimal: str | None, labels: str | None)
         texts, titles = [halves[..., 0], halves[..., 1]], []
     else:
         texts = [each.body for each in matrices] if len(matrices) > 1 else [_with_diagonal(matrices[0])]
-    for own, sheet in zip(texts, sheets * 2, strict=False):
-        check_decimal_marks(own.flat, decimal, sheet.usual_decimal)
     payoffs = [matrix.numbers(own) for matrix, own in zip(matrices * 2, texts, strict=False)]
+    for own, sheet in zip(texts, sheets * 2, strict=False):
+        check_decimal_marks(own.ravel().tolist(), decimal, sheet.usual_decimal)
     names = [_same_labels([each.labels[axis] for each in matrices]) for axis in (0, 1)]
     for axis in (0, 1) if labels is None else ():
         _refuse_unclear_labels(payoffs, axis, names[axis])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 
 from jaxmal.core.checks import SUM_TOLERANCE
 from jaxmal.files.columns import Columns
@@ -36,8 +37,8 @@ def next_states(columns: Columns, states: list[str]) -> np.ndarray:
 def _listed_chances(columns: Columns, find: Callable[[str], int | None], states: int) -> np.ndarray:
     if not any(columns.texts("to_state")):
         raise ValueError("its to_state column is empty, so no state would ever lead to another")
-    chances = np.zeros((len(columns.body), states))
-    for line, (row, text) in zip(chances, columns.texts("to_state").items(), strict=True):
+    listed: dict[tuple[int, int], str] = {}
+    for line, (row, text) in enumerate(columns.texts("to_state").items()):
         text = text if find(text) is not None else text.removeprefix("{").removesuffix("}").strip()
         # A blank ends the game.
         for label, chance in _pairs(text) if find(text) is None and ":" in text else [(text, "1")] * bool(text):
@@ -45,9 +46,11 @@ def _listed_chances(columns: Columns, find: Callable[[str], int | None], states:
                 raise ValueError(
                     f"row {row} leads to {label[:40]!r}, which is neither a state nor a list such as a: 0.4, b: 0.6"
                 )
-            if line[state]:
+            if (line, state) in listed:
                 raise ValueError(f"row {row} leads to {label[:40]!r} twice")
-            line[state] = columns.number(chance, row, "to_state")
+            listed[line, state] = chance
+    chances, (lines, targets) = np.zeros((len(columns.body), states)), np.array(list(listed), int).reshape(-1, 2).T
+    chances[lines, targets] = columns.parsed(pd.Series(listed.values(), columns.body.index[lines], object, "to_state"))
     return chances
 
 

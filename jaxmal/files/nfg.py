@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmal.files.numerals import is_number, number
+from jaxmal.files.numerals import numbers
 from jaxmal.games.base import Game, check_players, check_size
 from jaxmal.games.names import distinct_names
 from jaxmal.games.normal_form import NormalFormGame
@@ -39,17 +39,16 @@ def _tokens(text: str) -> list[Any]:
     return stack[0]
 
 
-def _number(token: Any) -> float:
-    if type(token) is not str or not is_number(token):
-        raise ValueError(f"{token!r:.40} stands where a number is needed")
-    return number(token, "it")
+def _numbers(tokens: list[Any], what: str) -> np.ndarray:
+    texts = [token if type(token) is str else repr(token) for token in tokens]
+    return numbers(texts, lambda position: f"{what} {position + 1}")
 
 
-def _whole(token: Any, what: str, least: int, most: float) -> int:
-    value = _number(token)
-    if not (least <= value <= most and value.is_integer()):
-        raise ValueError(f"{what} is {token:.40}, but needs to be a whole number from {least} to {most:,.0f}")
-    return int(value)
+def _whole(tokens: list[Any], what: str, least: int, most: int = 10**9) -> list[int]:
+    values = _numbers(tokens, what)
+    for k in np.flatnonzero(values != values.round().clip(least, most)):
+        raise ValueError(f"{what} {k + 1} is {tokens[k]:.40}, but needs to be a whole number from {least} to {most:,}")
+    return values.astype(int).tolist()
 
 
 def _names(labels: list[Any]) -> list[str]:
@@ -69,42 +68,43 @@ def parse_nfg(text: str) -> NormalFormGame:
         raise ValueError(f"it has {len(players)} players, but strategies for {len(strategies)}")
     labelled = all(isinstance(each, list) for each in strategies)
     actions = list(map(_names, strategies)) if labelled else None
-    counts = list(map(len, actions)) if actions else [_whole(each, "a strategy count", 1, 1e9) for each in strategies]
+    counts = list(map(len, actions)) if actions else _whole(strategies, "strategy count", 1)
     profiles = math.prod(counts)
     check_size("The payoff table", profiles * len(players))
 
     body = body[1:] if body and isinstance(body[0], _Text) else body
     if body and isinstance(body[0], list):
-        outcomes = np.array([[0.0] * len(players), *(_outcome(each, len(players)) for each in body[0])])
+        listed = _numbers([token for each in body[0] for token in _outcome(each, len(players))], "payoff")
+        outcomes = np.vstack([np.zeros(len(players)), listed.reshape(-1, len(players))])
         if len(body) - 1 != profiles:
             raise ValueError(f"it has {len(body) - 1} outcome numbers, but its strategies need {profiles}")
-        payoffs = outcomes[[_whole(token, "an outcome number", 0, len(outcomes) - 1) for token in body[1:]]]
+        payoffs = outcomes[_whole(body[1:], "outcome number", 0, len(outcomes) - 1)]
     elif len(body) != profiles * len(players):
         raise ValueError(f"it has {len(body)} payoffs, but its players and strategies need {profiles * len(players)}")
     else:
-        payoffs = np.array(list(map(_number, body))).reshape(profiles, -1)
+        payoffs = _numbers(body, "payoff").reshape(profiles, -1)
     # The first player's action varies fastest.
     return NormalFormGame(
         [column.reshape(counts, order="F") for column in payoffs.T], player_names=players, action_names=actions
     )
 
 
-def _outcome(entry: Any, players: int) -> list[float]:
+def _outcome(entry: Any, players: int) -> list[Any]:
     if not isinstance(entry, list) or not entry or not isinstance(entry[0], _Text):
         raise ValueError(f'{entry!r:.60} stands where an outcome, {{ "name" payoffs }}, is needed')
     if len(entry) - 1 != players:
         raise ValueError(f"outcome {entry[0]!r:.40} has {len(entry) - 1} payoffs, but there are {players} players")
-    return list(map(_number, entry[1:]))
+    return entry[1:]
 
 
 def parse_gam(text: str) -> NormalFormGame:
     """The numbers of players and of their actions, and then each player's payoffs, the first action varying fastest."""
     first, *words = re.sub("#.*", "", text).split() or [""]
-    check_players(players := _whole(first, "the number of players", 1, len(words)))
-    counts = [_whole(word, "an action count", 1, 1e9) for word in words[:players]]
+    check_players(players := _whole([first], "number", 1, len(words))[0])
+    counts = _whole(words[:players], "action count", 1)
     if len(words) - players != players * math.prod(counts):
         raise ValueError(f"it has {len(words) - players} payoffs, but its actions need {players * math.prod(counts)}")
-    tables = np.reshape(list(map(_number, words[players:])), (players, -1))
+    tables = _numbers(words[players:], "payoff").reshape(players, -1)
     return NormalFormGame([table.reshape(counts, order="F") for table in tables])
 
 

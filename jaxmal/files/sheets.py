@@ -1,6 +1,6 @@
 """Tables as grids of text, whatever holds them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,36 +46,23 @@ def unmarked(text: str) -> str:
     return text.removeprefix("'")
 
 
-def sheet_of_rows(rows: Iterable[Sequence[Any]], title: str, usual_decimal: str = ".") -> Sheet:
-    """Rows may differ in length, and None is a blank cell."""
-    kept, seen, width = {}, 0, 0
-    for row_number, row in enumerate(rows, 1):
-        seen += len(row)
-        texts = ["" if cell is None else str(cell).strip() for cell in row]
-        while texts and not texts[-1]:
-            texts.pop()
-        if texts:
-            kept[row_number], width = texts, max(width, len(texts))
-        check_cells(max(seen, len(kept) * width))
-    grid = np.full((len(kept), width), "", object)
-    for line, texts in zip(grid, kept.values(), strict=True):
-        line[: len(texts)] = texts
-    return Sheet(pd.DataFrame(grid[:, (grid != "").any(0)], list(kept), dtype=object), title, usual_decimal)
+def sheet_of(cells: pd.DataFrame, title: str, usual_decimal: str = ".", typed: bool = False) -> Sheet:
+    """`cells` holds text, or nothing."""
+    grid = np.frompyfunc(str.strip, 1, 1)(cells.to_numpy(object, na_value=""))
+    rows, columns = (filled := grid != "").any(1), filled.any(0)
+    return Sheet(pd.DataFrame(grid[rows][:, columns], cells.index[rows], dtype=object), title, usual_decimal, typed)
 
 
 def sheet_of_frame(frame: Any) -> Sheet:
     if not isinstance(frame, pd.DataFrame):
         raise TypeError(f"source is a {type(frame).__name__}, but needs to be a path or a DataFrame.")
     check_cells(frame.size)
-    index = frame.index.to_frame()
-    titles = [*frame.index.names, *frame.columns]
-    if not is_header(map(str, titles)):
-        titles[0] = None  # An empty corner says that a matrix has labels on both sides, even if they are numbers.
-    cells = np.column_stack([index.to_numpy(object), frame.to_numpy(object)])
-    cells[pd.isna(cells)] = None
-
-    def as_typed(cell: Any) -> Any:
-        """A blank cell makes pandas turn a column of whole numbers, which may be names, into floats."""
-        return str(cell).removesuffix(".0") if isinstance(cell, float) else cell
-
-    return sheet_of_rows([titles, *(list(map(as_typed, row)) for row in cells)], "")._replace(typed=True)
+    titles = [str(title) for title in (*(name or "" for name in frame.index.names), *frame.columns)]
+    if not is_header(titles):
+        titles[0] = ""  # An empty corner says that a matrix has labels on both sides, even if they are numbers.
+    body = pd.DataFrame(
+        np.column_stack([frame.index.to_frame().to_numpy(object), frame.to_numpy(object)]), dtype=object
+    )
+    # A blank cell makes pandas turn a column of whole numbers, which may be names, into floats.
+    body = body.map(lambda cell: str(cell).removesuffix(".0" * isinstance(cell, float)), "ignore")
+    return sheet_of(pd.DataFrame(np.vstack([np.array(titles, object), body]), range(1, len(body) + 2)), "", typed=True)

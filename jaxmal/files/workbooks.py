@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import openpyxl
+import pandas as pd
 from openpyxl.utils.exceptions import IllegalCharacterError
 
-from jaxmal.files.sheets import Sheet, sheet_of_rows
+from jaxmal.files.sheets import Sheet, check_cells, sheet_of
 
 MAX_UNPACKED_BYTES = 2**30
 # Excel's own limits.
@@ -44,26 +45,38 @@ def parse_workbook(content: bytes) -> list[Sheet]:
 
 
 def _sheet(formulas: Any, values: Any) -> Sheet:
-    missing: list[str] = []
+    cells, fault = _cells(formulas), ""
+    if computed := [place for place, cell in cells.items() if cell.data_type == "f"]:
+        stored = _cells(values)
+        if missing := [cells[place].coordinate for place in computed if place not in stored]:
+            fault = (
+                f"cell {missing[0]} of {values.title} is a formula without a stored value; open the workbook in a "
+                "spreadsheet and save it"
+            )
+        cells |= stored
+    texts = {place: str(cell.value) for place, cell in cells.items() if cell.value is not None}
+    check_cells(len({row for row, _ in texts}) * len({column for _, column in texts}))
+    grid = pd.Series(texts, dtype=object).unstack() if texts else pd.DataFrame()
+    return sheet_of(grid, values.title, typed=True)._replace(fault=fault)
 
-    def rows(page: Any) -> Iterator[list[Any]]:
-        page.reset_dimensions()  # The declared size may be wrong, and would then cut the table or pad it.
-        with _reporting_damage():
-            for row_number, row in enumerate(page.rows, 1):
-                if row_number > _MAX_ROWS:
-                    raise ValueError(f"a sheet has more than {_MAX_ROWS:,} rows, which is the limit")
-                if page is formulas:
-                    computed.update(cell.coordinate for cell in row if cell.data_type == "f")
-                else:
-                    unset = (cell for cell in row if cell.value is None and cell.data_type == "n")
-                    missing.extend(each for cell in unset if (each := getattr(cell, "coordinate", "")) in computed)
-                yield [cell.value for cell in row]
 
-    computed: set[str] = set()
-    sheet = sheet_of_rows(rows(formulas), formulas.title)._replace(typed=True)
-    stored = sheet_of_rows(rows(values), values.title)._replace(typed=True) if computed else sheet
-    fault = f"of {sheet.title} is a formula without a stored value; open the workbook in a spreadsheet and save it"
-    return sheet._replace(fault=f"cell {missing[0]} {fault}") if missing else stored
+def _cells(page: Any) -> dict[tuple[int, int], Any]:
+    """Those that hold anything, if only a formula's empty text, by row and column."""
+    page.reset_dimensions()  # The declared size may be wrong, and would then cut the table or pad it.
+    cells: dict[tuple[int, int], Any] = {}
+    seen = 0
+    for number, row in enumerate(_rows(page), 1):
+        check_cells(seen := seen + len(row))
+        cells |= {(number, k): cell for k, cell in enumerate(row) if cell.value is not None or cell.data_type != "n"}
+    return cells
+
+
+def _rows(page: Any) -> Iterator[Any]:
+    with _reporting_damage():
+        for number, row in enumerate(page.rows):
+            if number == _MAX_ROWS:
+                raise ValueError(f"a sheet has more than {_MAX_ROWS:,} rows, which is the limit")
+            yield row
 
 
 def format_workbook(rows: list[list[Any]]) -> bytes:
