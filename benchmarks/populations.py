@@ -1,4 +1,4 @@
-"""Time finite populations and α-rank beside EGTtools, OpenSpiel and Numba. Arguments select rows by substring.
+"""Time finite populations and α-rank beside EGTtools, OpenSpiel, Numba and NumPy. Arguments select rows.
 
 The first two have no wheels for Python 3.15. Set PEER_PYTHON to an older Python that has `egttools` and `open_spiel`.
 """
@@ -16,7 +16,7 @@ from numba_kernels import fermi
 from timing import print_comparisons
 
 import jaxmal as jm
-from jaxmal.populations import Fermi
+from jaxmal.populations import Fermi, WrightFisher
 
 KEY, SIZE, SELECTION, MUTATION = jax.random.key(0), 120, 1.0, 0.01
 
@@ -37,6 +37,25 @@ def sampled_beside_numba(actions, runs=512, steps=20_000):
     theirs = functools.partial(fermi(actions), *inputs)
     assert (abs(np.mean(ours(), 0) - theirs().mean(0)) < 6 * theirs().std(0) / runs**0.5).all()
     return ours, theirs, "a two-thread Numba loop", 1
+
+
+def generations_beside_numpy(size, runs=512, steps=1000):
+    payoffs, rng = payoffs_of(3, 3), np.random.default_rng(0)
+    process, game = WrightFisher(size, SELECTION, MUTATION), jm.PopulationGame(payoffs)
+
+    def ours():
+        return jm.simulate(process, game, ([1 / 3] * 3,), steps, key=KEY, runs=runs, save_every=steps).policy[0][:, -1]
+
+    def theirs():
+        counts = np.full((runs, 3), size // 3)
+        for _ in range(steps):
+            weights = counts * np.exp(SELECTION * (counts @ payoffs.T - np.diagonal(payoffs)) / (size - 1))
+            parents = weights / weights.sum(1, keepdims=True)
+            counts = rng.multinomial(size, (1 - MUTATION) * parents + MUTATION / 2 * (1 - parents))
+        return counts / size
+
+    assert (abs(np.mean(ours(), 0) - theirs().mean(0)) < 6 * theirs().std(0) / runs**0.5).all()
+    return ours, theirs, "NumPy, over all runs at once", 1
 
 
 def peer(*task):
@@ -76,6 +95,8 @@ print_comparisons(
         "`Fermi`, 3 actions, 10⁷ steps in all": sampled_beside_egttools,
         "the same": lambda: sampled_beside_numba(3),
         "the same, 8 actions": lambda: sampled_beside_numba(8),
+        "`WrightFisher`, 120 members, 512 runs": lambda: generations_beside_numpy(120),
+        "`WrightFisher`, 120,000 members, 512 runs": lambda: generations_beside_numpy(120_000),
         "rare mutations, 8 actions, 100 selections": rare_mutations,
         "α-rank, 10×10": lambda: alpha_rank(10),
         "α-rank, 30×30": lambda: alpha_rank(30),

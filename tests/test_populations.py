@@ -169,6 +169,31 @@ def test_a_sweep_over_mutation():
     close(found.value, jm.long_run(Moran(8, 1.0, [0, 0.1]), GAMES["pairs"][0]).shares, 1e-12)
 
 
+@pytest.mark.parametrize(
+    ("counts", "dtype"),
+    [
+        ((1, 0, 4), float),
+        ((9, 11, 80), float),
+        ((30, 1, 0), float),
+        ((2, 6 * 10**8, 4 * 10**8 - 2), float),
+        ((10, 3 * 10**6, 5 * 10**6), np.float32),
+    ],
+)
+def test_a_generation_is_multinomial(counts, dtype):
+    size, runs, game = sum(counts), 200_000, jm.PopulationGame(np.zeros((3, 3)))
+    shares = np.divide(counts, size)
+    played = jm.simulate(WrightFisher(size, 1.0), game, (shares,), 1, key=KEY, runs=runs, dtype=dtype)
+    found = np.round(size * np.asarray(played.final.policy[0], float))
+    assert dtype is not float or (found.sum(1) == size).all()
+    for column, share in zip(found.T, shares, strict=True):
+        law = stats.binom(size, share)
+        cuts = np.unique(law.ppf([1e-4, 1e-3, *np.linspace(0.01, 0.99, 50), 0.999]))
+        # By Dvoretzky, Kiefer and Wolfowitz's bound, and in the tails by the deviation of each share.
+        expected = law.cdf(cuts)
+        allowed = np.minimum(2.5, 5 * np.sqrt(expected * (1 - expected))) / runs**0.5
+        assert (abs((column[:, None] <= cuts).mean(0) - expected) <= allowed).all()
+
+
 def test_runs_stop_at_fixation_as_often_as_it_says():
     process, game = Fermi(10, 0.5), jm.PopulationGame(A[:2, :2])
     options = {"key": KEY, "until": jm.Fixation()}

@@ -149,8 +149,8 @@ def test_the_part_of_a_continuum_that_is_nash_stands_for_it():
 
 
 def test_a_list_whose_indices_do_not_add_up_says_so(monkeypatch):
-    def without_saddles(team, roots):
-        found = distinct(team, roots)
+    def without_saddles(system, roots):
+        found = distinct(system, roots)
         return search.Found(*search.take(found[:3], found.linearisation.policy[0].max((1, 2)) > 0.9))
 
     distinct = search._distinct

@@ -62,6 +62,34 @@ def test_a_function_may_have_a_loop_of_its_own():
     close(found.value, [16, 12, 11], 0)
 
 
+def wins(gain):
+    return jnp.where(logistic(gain, 0.5)[0] > 0.5, 1.0, 0.0)
+
+
+def count_up(gain, most):
+    return jax.lax.while_loop(lambda total: total < most, lambda total: total + 1 + wins(gain), 0.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda g: jax.lax.scan(lambda a, x: (a + wins(x), a), 0.0, jnp.array([g, -1]), reverse=True)[0], [1, 0]),
+        (lambda g: count_up(g, 3), [4, 3]),
+        (lambda g: jax.vmap(count_up, (None, 0))(g, jnp.array([1, 3])), [[2, 4], [1, 3]]),
+        (lambda g: jax.lax.while_loop(lambda total: total < 2 * wins(g), lambda total: total + 1, 0.0), [2, 0]),
+        (lambda g: jax.lax.cond(g < 0, lambda: wins(jnp.sqrt(g)), lambda: wins(g)), [1, np.nan]),
+        (lambda g: jax.lax.cond(g < 0, lambda: 7.0, lambda: wins(jnp.sqrt(g))), [1, 7]),
+        (lambda g: jax.checkpoint(wins)(g), [1, 0]),
+    ],
+    ids=["scan", "while", "vmap of while", "condition", "branch taken", "branch not taken", "checkpoint"],
+)
+def test_a_hidden_failure_is_marked_within_loops_and_branches(function, expected):
+    with pytest.warns(RuntimeWarning, match="of 3 points"):
+        found = jm.sweep(function, {"g": [1.0, -1.0, np.nan]})
+    np.testing.assert_array_equal(found.value[:2], expected)
+    assert np.isnan(found.value[2]).all() and not found.ok[2]
+
+
 def test_a_failed_run_loses_no_other_of_its_point():
     def function(gain):
         return jax.vmap(logistic, (None, 0))(gain, jnp.array([0.5, 1.5]))[:, 0]
@@ -74,6 +102,12 @@ def test_analyses_fail_point_by_point_too():
     with pytest.warns(RuntimeWarning, match="1 of 2"):
         found = jm.sweep(lambda x: jm.average_reward(jm.games.stag_hunt(), (x, x))[0], {"x": [[1, 0], [1, 1]]})
     np.testing.assert_array_equal(found.value, [4, np.nan])
+
+    def share(mutation):
+        return jm.long_run(jm.populations.Fermi(10, 1.0, mutation), jm.PopulationGame(np.ones((2, 2)))).shares[0]
+
+    with pytest.warns(RuntimeWarning, match="1 of 2"):
+        np.testing.assert_allclose(jm.sweep(share, {"mutation": [0.1, 2.0]}).value, [0.5, np.nan], 1e-12)
 
 
 SCRIPT = """

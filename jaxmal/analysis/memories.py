@@ -15,19 +15,19 @@ from jaxmal.core.checks import is_traced
 from jaxmal.dynamics.logits import WithLogits
 from jaxmal.dynamics.many_players import in_play
 from jaxmal.games.play import Play
-from jaxmal.run.team import Team
+from jaxmal.run.system import System
 
 # Of probabilities among the parameters, which may be in float32.
 _ROUNDING = 1e-4
 
 
-def holds_policy(team: Team, player: int) -> bool:
+def holds_policy(system: System, player: int) -> bool:
     """Whether the rule's memory is the policy itself, as it is for a policy of no special kind."""
-    rule, actions = team.rules[player].of_player(0), team.game.num_actions[player]
+    rule, actions = system.rules[player].of_player(0), system.game.num_actions[player]
     example = np.arange(1, actions + 1) / (actions * (actions + 1) / 2)
     if (
         rule.keeps_q
-        or player in team.off_simplex
+        or player in system.off_simplex
         or getattr(jax.eval_shape(lambda x: rule.init(x), example), "shape", None) != example.shape
     ):
         return False
@@ -37,67 +37,67 @@ def holds_policy(team: Team, player: int) -> bool:
 
 
 @compiled
-def rates_and_discounts(team: Team) -> list[tuple[Array, Array]]:
-    return list(map(team.at(0.0).rate_and_discount, range(len(team.rules))))
+def rates_and_discounts(system: System) -> list[tuple[Array, Array]]:
+    return list(map(system.at(0.0).rate_and_discount, range(len(system.rules))))
 
 
-def generic(team: Team) -> Team:
-    """One team of the same kind, whose numbers are neither traced nor special, and in which all actions are legal."""
-    (leaves, structure), rng = flatten(team), np.random.default_rng(0)
+def generic(system: System) -> System:
+    """One system of the same kind, whose numbers are neither traced nor special, and in which all actions are legal."""
+    (leaves, structure), rng = flatten(system), np.random.default_rng(0)
 
     def one(leaf: Any, batch: tuple[int, ...]) -> np.ndarray:
         shape, dtype = np.shape(leaf)[len(batch) :], jnp.result_type(leaf)
         numbers = rng.uniform(0.3, 0.7, shape)
         return np.asarray(numbers / numbers.sum(-1, keepdims=True) if shape else numbers, dtype)
 
-    example = structure.unflatten(map(one, leaves, batch_shapes(team)))
+    example = structure.unflatten(map(one, leaves, batch_shapes(system)))
     return example.with_rules(rule.of_player(0) for rule in example.rules)
 
 
-def with_memories_read(team: Team) -> Team:
+def with_memories_read(system: System) -> System:
     """Each model whose policy is a softmax of an array, and whose motion ignores a constant in that, gets `Logits`.
 
     That constant is then no mode, and the model can rest on a face. Propensities are told from policies too.
     """
-    if team.code is None:
-        return team
-    example = generic(team)
-    if not any(paths := [_candidates(example, player) for player in range(len(team.rules))]):
-        return team
+    if system.code is None:
+        return system
+    example = generic(system)
+    if not any(paths := [_candidates(example, player) for player in range(len(system.rules))]):
+        return system
     fitting, conserved = _fits(example)
-    team = replace(team, off_simplex=tuple(player for player, each in enumerate(conserved) if not each))
+    system = replace(system, off_simplex=tuple(player for player, each in enumerate(conserved) if not each))
     chosen = [[path for path, fits in zip(*pair, strict=True) if fits] for pair in zip(paths, fitting, strict=True)]
-    return team.with_rules(
-        WithLogits(rule, own[0]) if own else rule for rule, own in zip(team.rules, chosen, strict=True)
+    return system.with_rules(
+        WithLogits(rule, own[0]) if own else rule for rule, own in zip(system.rules, chosen, strict=True)
     )
 
 
-def _candidates(team: Team, player: int) -> list[tuple[Any, ...]]:
+def _candidates(system: System, player: int) -> list[tuple[Any, ...]]:
     """The paths to the parts of a memory that move, and that have a number for each action."""
-    rule, game = team.rules[player], team.game
+    rule, game = system.rules[player], system.game
     if rule.keeps_q or rule.switches or game.num_actions[player] == 1:
         return []
-    parts = jax.tree.leaves_with_path(jax.eval_shape(_moving, team)[player], is_leaf=is_logits)
+    parts = jax.tree.leaves_with_path(jax.eval_shape(_moving, system)[player], is_leaf=is_logits)
     if any(is_logits(part) for _, part in parts):
         return []
     return [path for path, part in parts if part.shape == game.table_shape(player)]
 
 
-def _policies(team: Team) -> tuple[Array, ...]:
-    rng, game = np.random.default_rng(0), team.game
+def _policies(system: System) -> tuple[Array, ...]:
+    rng, game = np.random.default_rng(0), system.game
     return tuple(normalise(jnp.exp(rng.uniform(-4, 4, game.table_shape(k)))) for k in range(game.num_players))
 
 
 @jax.jit
-def _moving(team: Team) -> Any:
-    now = team.prepared().at(0.0)
-    return now.moving(now.init(_policies(team)))
+def _moving(system: System) -> Any:
+    now = system.prepared().at(0.0)
+    return now.moving(now.init(_policies(system)))
 
 
 @compiled
-def _fits(team: Team) -> tuple[list[list[Array]], list[Array]]:
+def _fits(system: System) -> tuple[list[list[Array]], list[Array]]:
     """For each of each player's candidates, whether it holds logits. Also whether each memory keeps its sum."""
-    now, policy = team.prepared().at(0.0), _policies(team)
+    now, policy = system.prepared().at(0.0), _policies(system)
 
     def fits(player: int, path: tuple[Any, ...]) -> Array:
         model, x = now.rules[player], policy[player]
@@ -116,5 +116,5 @@ def _fits(team: Team) -> tuple[list[list[Array]], list[Array]]:
             [(abs(x.sum(-1)) <= _ROUNDING * abs(x).max()).all() for x in jax.tree.leaves(motion)], bool
         ).all()
 
-    fitting = [[fits(player, path) for path in _candidates(team, player)] for player in range(len(policy))]
+    fitting = [[fits(player, path) for path in _candidates(system, player)] for player in range(len(policy))]
     return fitting, list(map(keeps_sum, now.motion(now.init(policy), 0.0)))

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from jaxmal.backend import Job, Mode, run_batch
 from jaxmal.backend.threads import progress
-from jaxmal.core.axes import Whole, own_axes, record
+from jaxmal.core.axes import Whole, own_axes, pytree
 from jaxmal.core.placement import by_size
 from jaxmal.games.base import Game
 
@@ -66,13 +66,13 @@ class _ForRows(Job):
     one_kernel: ClassVar[bool] = True
     compact: ClassVar[bool] = True
 
-    def __call__(self, inputs: tuple[Whole, "_Rows"], mode: Mode) -> tuple[Any, Array]:
+    def __call__(self, inputs: tuple[Whole, "_Stacked"], mode: Mode) -> tuple[Any, Array]:
         return self.function(*inputs[0].value, *inputs[1].value), jnp.int32(0)
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
-class _Rows:
+class _Stacked:
     value: Any = dataclasses.field(metadata=own_axes(lambda _, leaf: leaf.ndim - 1))
 
 
@@ -91,5 +91,5 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _run(function: Callable[..., Any], shared: tuple[Any, ...], arrays: Any) -> Any:
     _count_step()
-    results = run_batch(_ForRows(function), (Whole(shared), _Rows(arrays)), on_host=True)[0]
+    results = run_batch(_ForRows(function), (Whole(shared), _Stacked(arrays)), on_host=True)[0]
     return jax.tree.map(lambda leaf: np.require(leaf, requirements="W"), results)

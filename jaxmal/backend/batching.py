@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -21,7 +20,6 @@ from jaxmal.backend.native import Kernel
 from jaxmal.backend.paths import is_small, native_kernel
 from jaxmal.backend.programs import BATCH, MOST_PROGRAMS, Job, Program, chosen, merged, program_for
 from jaxmal.core.axes import Shape, batch_shapes_of, broadcast_batch, flatten
-from jaxmal.core.checks import in_sweep
 from jaxmal.core.placement import in_host_memory, on_the_cpu
 
 Shapes = tuple[Shape, ...]
@@ -32,7 +30,7 @@ _MOST_TERMS = 2**26
 def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = False) -> tuple[Any, Any]:
     """`vmap` of `job(inputs)` over the inputs' batch axes: its results, and whether its status is 0.
 
-    With `throw` any other status is reported, by the job or to the sweep that it is in.
+    With `throw` the job reports any other status, unless `with_failure` collects it.
     With `on_host`, concrete inputs give NumPy arrays, unless the results are on a GPU.
     """
     leaves, structure = flatten(inputs)
@@ -46,16 +44,12 @@ def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = Fal
         for leaf, each in zip(leaves, program.inputs, strict=True)
     ]
     if traced:
-        swept = throw and in_sweep()
-        *outputs, _ = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw and not swept)
+        *outputs, _ = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw)
     else:
         *outputs, status = _now(leaves, program, shapes)
-        failed = throw and not np.asarray(outputs[-1]).all()
-        if not (swept := failed and in_sweep()) and failed:
+        if throw:
             _check(program, status)
         outputs = outputs if on_host else as_arrays(outputs)
-    if swept:
-        checkify.check(jnp.all(outputs[-1]), "A run failed.")
     return program.structure.unflatten(outputs)
 
 
@@ -186,8 +180,11 @@ def _transposed(cotangents: Any, *operands: Any, program: Program, shapes: Shape
     given = [type(each) is not ad.Zero for each in cotangents[:-1]]
     if not any(given):
         return [None] * len(operands)
-    varied, felt = merged(moving, linear[count:], moving), merged(origin.real_outputs, given, origin.real_outputs)
-    gradient, leaves = origin.gradient(tuple(varied), tuple(felt)), [*operands[:count], *chosen(given, cotangents[:-1])]
+    varied, wanted = merged(moving, linear[count:], moving), merged(origin.real_outputs, given, origin.real_outputs)
+    gradient, leaves = (
+        origin.gradient(tuple(varied), tuple(wanted)),
+        [*operands[:count], *chosen(given, cotangents[:-1])],
+    )
     pulled = _summed(gradient, leaves, (*shapes[:count], *[batch] * sum(given)), chosen(linear, shapes), throw)
     return merged(linear, pulled, [None] * len(operands))
 

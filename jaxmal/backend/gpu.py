@@ -27,8 +27,9 @@ _MOST_THREADS, ENOUGH_THREADS = 2**19, 2**15
 _LEAST_THREADS = 2**11
 # The shares of a GPU's memory for the threads' scratch, and for the results of one launch.
 _FOR_SCRATCH, _FOR_RESULTS = 1 / 8, 1 / 4
-# On a board: the flag that stops a kernel, its first thread's work done and in all, that thread's run, and the threads.
-_STOP, _PROGRESS, _THREADS, _BOARD = 0, 1, 4, 8
+# Python and a kernel share these signals: the flag that stops it, its first thread's work done and in all, that
+# thread's run, and the number of threads.
+_STOP, _PROGRESS, _THREADS, _SIGNALS = 0, 1, 4, 8
 
 
 class GpuKernel:
@@ -57,7 +58,7 @@ class GpuKernel:
         rows: Sequence[Any],
         outputs: Sequence[Any],
         total: int,
-        board: np.ndarray,
+        signals: np.ndarray,
     ) -> None:
         """Fill `outputs`, which end with the workspace. Shared inputs have None for `rows`, and may be on the host."""
         source, tables = self.source, aligned_empty((self.source.tables,), np.uint8)
@@ -65,9 +66,9 @@ class GpuKernel:
             _fetch(stream, array, tables[start:])
         stream.wait()
         numbers = np.zeros(len(source.addresses), np.int64)
-        stop, progress = address_of(board[_STOP:]), address_of(board[_PROGRESS:])
+        stop, progress = address_of(signals[_STOP:]), address_of(signals[_PROGRESS:])
         self._prepare(address_of(numbers), address_of(tables), 0, stop, progress)
-        if board[_STOP]:  # The numbers may be missing, addresses among them.
+        if signals[_STOP]:  # The numbers may be missing, addresses among them.
             return
         *results, shared, scratch = map(driver.device_address, outputs)
         numbers[source.addresses] += shared - address_of(tables)
@@ -78,8 +79,8 @@ class GpuKernel:
             if pair[1] is not None
             for each in pair
         ]
-        board[_PROGRESS:] = 0
-        board[_THREADS] = threads = min(self._threads(total), stream.capacity(source.device))
+        signals[_PROGRESS:] = 0
+        signals[_THREADS] = threads = min(self._threads(total), stream.capacity(source.device))
         first = total, threads, source.scratch, scratch, stop, progress
         stream.launch(source.device, threads, [*first, *own, *results, *numbers.tolist()])
         stream.wait()
@@ -101,11 +102,11 @@ def _on_host(stream: driver.Stream, buffers: Sequence[Any]) -> list[np.ndarray]:
     return arrays
 
 
-def _boards(count: int) -> np.ndarray:
+def _signals(count: int) -> np.ndarray:
     """Each of Python's threads has its own, so that Ctrl-C stops no other's kernel."""
-    boards = driver.pinned(count * _BOARD, threading.get_ident()).reshape(count, _BOARD)
-    boards[:] = 0
-    return boards
+    all_signals = driver.pinned(count * _SIGNALS, threading.get_ident()).reshape(count, _SIGNALS)
+    all_signals[:] = 0
+    return all_signals
 
 
 def _rows(shapes: Sequence[Shape], first: Any, size: int) -> dict[Shape, Any]:
@@ -121,7 +122,7 @@ def in_program(kernel: GpuKernel, program: Program, shapes: Sequence[Shape], che
 
     def call(context: Any, outputs: Any, inputs: Any, rows: Any) -> None:
         stream = driver.Stream.of(context, outputs[-1])
-        kernel(stream, inputs, list(map(rows.get, shapes)), outputs, math.prod(batch), _boards(1)[0])
+        kernel(stream, inputs, list(map(rows.get, shapes)), outputs, math.prod(batch), _signals(1)[0])
         if check:
             check(*_on_host(stream, outputs[-3:-2]))
 
@@ -156,9 +157,9 @@ def eagerly(kernel: GpuKernel, program: Program, shapes: tuple[Shape, ...], leav
     size = chunks.equal_size(total, max(most, 1), len(chosen))
     types = (*program.results(batch if size == total else (size,)), *kernel.workspace(size))
     driver.Stream(chosen[0].local_hardware_id)  # Pinned memory needs a current GPU.
-    boards = _boards(len(chosen))
+    all_signals = _signals(len(chosen))
 
-    def worker(device: Any, board: np.ndarray) -> Callable[[int], list[Any]]:
+    def worker(device: Any, signals: np.ndarray) -> Callable[[int], list[Any]]:
         with jax.enable_x64(True), jax.ensure_compile_time_eval():
             inputs = [
                 jax.device_put(leaf, device) if math.prod(shape) > 1 else np.asarray(leaf, order="C")
@@ -170,18 +171,18 @@ def eagerly(kernel: GpuKernel, program: Program, shapes: tuple[Shape, ...], leav
                 rows, outputs = _allocated(np.int32(first), size, shapes, types)
             jax.block_until_ready((inputs, rows, outputs))
             stream = driver.Stream(device.local_hardware_id)
-            kernel(stream, inputs, list(map(rows.get, shapes)), outputs, min(size, total - first), board)
-            board[_PROGRESS:] = 0
+            kernel(stream, inputs, list(map(rows.get, shapes)), outputs, min(size, total - first), signals)
+            signals[_PROGRESS:] = 0
             return outputs[:-2]
 
         return chunk
 
     def underway() -> float:
-        now, whole, run, threads = boards[:, _PROGRESS : _THREADS + 1].T
+        now, whole, run, threads = all_signals[:, _PROGRESS : _THREADS + 1].T
         return (run + share_done(now, whole) * np.minimum(threads, size - run)).sum()
 
     def stop() -> bool:
-        boards[:, _STOP] = 1
+        all_signals[:, _STOP] = 1
         return True
 
-    return chunks.in_workers(program, batch, size, list(map(worker, chosen, boards)), stop, underway)
+    return chunks.in_workers(program, batch, size, list(map(worker, chosen, all_signals)), stop, underway)

@@ -15,7 +15,7 @@ from jaxmal.core.axes import Shape
 HOST_MEMORY = psutil.virtual_memory().total
 
 
-class TooLargeError(ValueError, MemoryError):
+class ResultTooLargeError(ValueError, MemoryError):
     """A result would not fit in memory."""
 
 
@@ -23,7 +23,7 @@ def refuse_oversized(size: int, way_out: str, on_device: bool = False) -> None:
     """Results that are too many for a GPU gather on the host, unless they are part of a computation `on_device`."""
     limit = memory_of(devices()[0]) if on_device else HOST_MEMORY
     if size > limit:
-        raise TooLargeError(
+        raise ResultTooLargeError(
             f"The result would take {size / 1e9:,.1f} GB, but there are {limit / 1e9:,.1f} GB. {way_out}"
         )
 

@@ -102,19 +102,19 @@ class Kernel:
         arguments = np.array([total, *map(address_of, arrays)], np.uint64)
         threads = min(cores(), math.ceil(total / self.lanes), HOST_MEMORY // (4 * self.source.scratch + 1) + 1)
         # A line each for the counter of runs, the flag that stops them, and every thread's progress.
-        board = np.zeros((2 + threads, 2 * _LINE))
-        function, start, step = self._function, address_of(board), board.strides[0]
+        signals = np.zeros((2 + threads, 2 * _LINE))
+        function, start, step = self._function, address_of(signals), signals.strides[0]
 
         def work(thread: int, _alive: Any = (self, arrays)) -> None:
             scratch = aligned_empty((self.source.scratch,), np.uint8)
-            function(address_of(arguments), address_of(scratch), start, start + step, address_of(board[2 + thread]))
+            function(address_of(arguments), address_of(scratch), start, start + step, address_of(signals[2 + thread]))
 
         def done() -> float:
-            now, whole, blocks = board[2:, :3].T
+            now, whole, blocks = signals[2:, :3].T
             return self.lanes * (blocks + share_done(now, whole)).sum()
 
         def stop() -> bool:
-            board[1] = 1
+            signals[1] = 1
             return True
 
         if total * self._work < _BRIEF or (unit is None and threads == 1):

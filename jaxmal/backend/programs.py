@@ -17,7 +17,6 @@ from jaxtyping import Array, Bool, Int
 
 from jaxmal.backend.compiler.operations import PROGRESS
 from jaxmal.core.axes import Shape, broadcast_batch
-from jaxmal.core.checks import OUTSIDE_SWEEP
 from jaxmal.core.dataflow import equations_within
 from jaxmal.core.derivatives import by_forward_mode
 from jaxmal.core.fingerprints import in_full_precision
@@ -140,7 +139,7 @@ class Program:
             return [result.astype(known.dtype) for result, known in zip(results, self.known_outputs, strict=True)]
 
         with jax.enable_x64(self.has_float64), jax.disable_jit(False), in_full_precision(), without_collections():
-            return jax.make_jaxpr(run, axis_env=OUTSIDE_SWEEP)(*self.inputs)
+            return jax.make_jaxpr(run)(*self.inputs)
 
     @functools.cached_property
     def outputs(self) -> Types:
@@ -185,17 +184,19 @@ class Program:
         outputs = chosen(self.real_outputs, self.outputs)
         return self._derived(("tangent", varied), push, chosen(varied, self.inputs), outputs, (self, varied))
 
-    def gradient(self, varied: tuple[bool, ...], felt: tuple[bool, ...]) -> "Program":
-        """From the inputs and the cotangents of the `felt` outputs, the cotangents of the `varied` inputs."""
+    def gradient(self, varied: tuple[bool, ...], wanted: tuple[bool, ...]) -> "Program":
+        """From the inputs and the cotangents of the `wanted` outputs, the cotangents of the `varied` inputs."""
 
         def pull(leaves: list[Array], _: Mode) -> list[Array]:
-            function = self._in(varied, felt, leaves, Mode.REVERSE)
+            function = self._in(varied, wanted, leaves, Mode.REVERSE)
             # A derivative has loops that reverse mode cannot go through.
             vjp: Any = jax.vjp if self.known_outputs is None else by_forward_mode
             results, back, status = vjp(function, *chosen(varied, leaves[: len(varied)]), has_aux=True)
             return [*back([c.astype(r.dtype) for c, r in zip(leaves[len(varied) :], results, strict=True)]), status]
 
-        return self._derived(("gradient", varied, felt), pull, chosen(felt, self.outputs), chosen(varied, self.inputs))
+        return self._derived(
+            ("gradient", varied, wanted), pull, chosen(wanted, self.outputs), chosen(varied, self.inputs)
+        )
 
 
 @functools.lru_cache(MOST_PROGRAMS)

@@ -48,12 +48,12 @@ class Module(eqx.Module):
     __getattribute__ = object.__getattribute__
 
 
-def record[Kind](cls: type[Kind]) -> type[Kind]:
+def pytree[Kind](cls: type[Kind]) -> type[Kind]:
     """Registers a dataclass as a pytree. One that every call builds is ten times cheaper so than as a module."""
     return jax.tree_util.register_dataclass(cls)
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Ranked:
     """Arrays that stand outside any module, with their rank."""
@@ -62,7 +62,7 @@ class Ranked:
     rank: int = dataclasses.field(metadata={"static": True})
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Whole:
     """Arrays that have no batch axes."""

@@ -3,7 +3,6 @@
 A condition is written once, as a `Requirement`. On concrete values it raises; on traced values it fails the run.
 """
 
-import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,10 +17,6 @@ from jaxmal.core.placement import placed, stays_on_gpu
 
 # Wide enough for probabilities that were rounded to float32, narrow enough to catch 0.333.
 SUM_TOLERANCE = 1e-5
-# For `make_jaxpr`. Within a sweep a failure is reported to it instead of raised, but not within one of its runs.
-# An axis, unlike a global flag, is part of the key under which `jit` remembers a trace.
-_SWEEP_AXIS = "jaxmal.sweep"
-WITHIN_SWEEP, OUTSIDE_SWEEP = [(_SWEEP_AXIS, 1)], [(_SWEEP_AXIS, 2)]
 
 
 type Numbers = ArrayLike | Sequence[Numbers] | range
@@ -148,9 +143,3 @@ def enforce(requirements: Iterable[Requirement]) -> None:
 
 def satisfied(requirements: Iterable[Requirement]) -> Bool[Array, ""]:
     return jnp.array([jnp.all(requirement.holds) for requirement in requirements], bool).all()
-
-
-def in_sweep() -> bool:
-    with contextlib.suppress(NameError):
-        return bool(jax.lax.axis_size(_SWEEP_AXIS) == 1)
-    return False

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxmal.core.axes import Module, own_axes
-from jaxmal.core.checks import OUTSIDE_SWEEP, is_traced
+from jaxmal.core.checks import is_traced
 from jaxmal.core.fingerprints import Traced
 
 
@@ -37,7 +37,7 @@ class Closure(Module):
             example = jax.tree.map(
                 lambda leaf: leaf if hasattr(leaf, "dtype") else jax.ShapeDtypeStruct((), dtype), example
             )
-            return cls(_Source(function), *Traced.of(function, example, lifts=is_traced, axis_env=OUTSIDE_SWEEP))
+            return cls(_Source(function), *Traced.of(function, example, lifts=is_traced))
 
     def renewed(self, example: Any, dtype: Any) -> "Closure":
         """With the present values of the variables that it reads. Traced ones have been passed on as leaves since."""

@@ -1,4 +1,4 @@
-"""How a function's result depends on its arguments, read from its jaxpr."""
+"""Reading jaxprs: their equations, and how a function's result depends on its arguments."""
 
 import enum
 from collections.abc import Callable, Iterator
@@ -18,6 +18,12 @@ class Dependence(enum.IntEnum):
 
 # The name of a scope whose comparisons only choose between two ways to compute the same value.
 NO_JUMP = "no_jump"
+# The primitives that only call a jaxpr, and the parameter that holds it.
+CALLS = {
+    **dict.fromkeys(["jit", "remat2"], "jaxpr"),
+    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"], "call_jaxpr"),
+    "custom_vmap_call": "call",
+}
 _LINEAR = """add add_any broadcast_in_dim concatenate convert_element_type copy cumsum dynamic_slice
     dynamic_update_slice gather neg pad reduce_sum reshape rev scatter scatter-add select_n slice
     split squeeze stack sub transpose unstack"""
@@ -40,6 +46,24 @@ def equations_within(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations_within(inner)
+
+
+def needed(jaxpr: Any) -> list[Any]:
+    """The equations on which its results depend, and those with side effects."""
+    kept, used = [], set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or not used.isdisjoint(map(id, equation.outvars)):
+            kept.append(equation)
+            used.update(map(id, equation.invars))
+    return kept[::-1]
+
+
+def scan_operands[Item](operands: list[Item], params: dict[str, Any]) -> tuple[list[Item], list[Item], list[Item]]:
+    """A scan's constants, what it carries and what it scans. JAX before 0.12 gives their counts under other names."""
+    counts = (
+        list(map(len, params["ft_in"].unpack())) if "ft_in" in params else (params["num_consts"], params["num_carry"])
+    )
+    return operands[: counts[0]], operands[counts[0] :][: counts[1]], operands[sum(counts[:2]) :]
 
 
 def _propagate(jaxpr: Any, inputs: list[Any]) -> list[int]:

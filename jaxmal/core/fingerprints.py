@@ -18,6 +18,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from jaxmal.core.axes import flatten
+from jaxmal.core.dataflow import needed
 
 _LIBRARIES = [f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parent.parent)]
 
@@ -40,11 +41,11 @@ class Traced:
 
     @classmethod
     def of(
-        cls, function: Callable[..., Any], *examples: Any, lifts: Callable[[Any], bool], axis_env: Any = None
+        cls, function: Callable[..., Any], *examples: Any, lifts: Callable[[Any], bool]
     ) -> tuple["Traced", list[Any]]:
         """Also the arrays that it closes over and that `lifts` picks. Their values are not part of it."""
         # JAX remembers the trace of a function that it has seen, so it gets a new one.
-        trace = jax.make_jaxpr(lambda *given: function(*given), axis_env=axis_env, return_shape=True)
+        trace = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)
         with in_full_precision():
             closed, shapes = trace(*examples)
         kept = tuple(None if lifts(each) else each for each in closed.consts)
@@ -65,7 +66,7 @@ class Traced:
 
     def reads(self, index: int) -> bool:
         """Whether the results depend on one of the arguments' leaves."""
-        atoms = [*self.jaxpr.outvars, *(atom for equation in _needed(self.jaxpr) for atom in equation.invars)]
+        atoms = [*self.jaxpr.outvars, *(atom for equation in needed(self.jaxpr) for atom in equation.invars)]
         return any(atom is self.jaxpr.invars[index] for atom in atoms)
 
     def __call__(self, lifted: Sequence[Any], *arguments: Any) -> Any:
@@ -125,10 +126,10 @@ def _of_jaxpr(jaxpr: Any) -> Any:
         parameters = tuple(_of_parameter(equation.params[name]) for name in names)
         if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
             parameters += (_of_derivative(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info),)
-        return equation.primitive, parameters, of_atoms(_operands(equation)), of_atoms(equation.outvars)
+        return equation.primitive, parameters, of_atoms(equation.invars), of_atoms(equation.outvars)
 
     inputs = of_atoms([*jaxpr.constvars, *jaxpr.invars])
-    return inputs, tuple(map(of_equation, _needed(jaxpr))), of_atoms(jaxpr.outvars)
+    return inputs, tuple(map(of_equation, needed(jaxpr))), of_atoms(jaxpr.outvars)
 
 
 # The other parameters of these primitives are new on each trace.
@@ -136,24 +137,9 @@ _TELLING = {
     "custom_jvp_call": ["call_jaxpr"],
     "custom_vjp_call": ["call_jaxpr"],
     "custom_vmap_call": ["call"],
-    "check": [],
 }
 
 
 def _of_derivative(source: str) -> Any:
     """A custom derivative is not traced yet. One of a library is known by its source, and a user's matches nothing."""
     return source if any(folder in source for folder in _LIBRARIES) else object()
-
-
-def _operands(equation: Any) -> list[Any]:
-    """Apart from its condition, a check's operands only number it, differently on every trace."""
-    return [atom for atom in equation.invars if equation.primitive.name != "check" or atom.aval.dtype == bool]
-
-
-def _needed(jaxpr: Any) -> list[Any]:
-    needed, used = [], set(map(id, jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or not used.isdisjoint(map(id, equation.outvars)):
-            needed.append(equation)
-            used.update(map(id, _operands(equation)))
-    return needed[::-1]

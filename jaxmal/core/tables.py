@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.core.axes import flatten, record
+from jaxmal.core.axes import flatten, pytree
 from jaxmal.core.checks import real_dtype
 
 
@@ -55,7 +55,7 @@ def where(condition: Any, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda new, old: jnp.where(condition, new, old), new, old)
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Table:
     """Rows that are pytrees. A row's numbers lie side by side, so that it is fetched in one piece."""

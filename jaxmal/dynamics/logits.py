@@ -14,7 +14,7 @@ from jaxmal.core.checks import Requirement
 from jaxmal.dynamics.base import Model, Vector
 from jaxmal.games.base import Game
 from jaxmal.games.play import Play
-from jaxmal.learners.rule import Legal, Memory
+from jaxmal.learners.rule import Legal, Memory, same_as
 
 # So far below the others, a logit gives a probability of 0.
 _ABSENT = 1e3
@@ -26,13 +26,8 @@ class WithLogits(Model):
     model: Model
     path: tuple[Any, ...] = eqx.field(static=True)
 
-    @property
-    def continuous(self) -> bool:  # type: ignore[override]
-        return self.model.continuous
-
-    @property
-    def shift_invariant(self) -> bool:  # type: ignore[override]
-        return self.model.shift_invariant
+    continuous = same_as("model.continuous")
+    shift_invariant = same_as("model.shift_invariant")
 
     def game_requirements(self, game: Game, player: int) -> Iterable[Requirement]:
         return self.model.game_requirements(game, player)

@@ -19,7 +19,7 @@ from jaxmal.games.cases import Cases, all_cases, mean_case
 from jaxmal.games.chains import restart_rate
 from jaxmal.games.play import Play
 from jaxmal.learners.base import Learner, Transition
-from jaxmal.learners.rule import Legal, Memory, Parameter, is_change
+from jaxmal.learners.rule import Legal, Memory, Parameter, is_change, same_as
 from jaxmal.populations.processes import Process
 
 
@@ -69,21 +69,10 @@ class MeanField(Model):
             raise ValueError("Imitation on a network has no mean field, because neighbours' actions are correlated.")
         return self.learner.game_requirements(game, player)
 
-    @property
-    def keeps_q(self) -> bool:  # type: ignore[override]
-        return self.learner.keeps_q
-
-    @property
-    def continuous(self) -> bool:  # type: ignore[override]
-        return self.learner.continuous
-
-    @property
-    def tracks_small_values(self) -> bool:  # type: ignore[override]
-        return self.learner.tracks_small_values
-
-    @property
-    def declared_rate(self) -> Any:
-        return self.learner.declared_rate
+    keeps_q = same_as("learner.keeps_q")
+    continuous = same_as("learner.continuous")
+    tracks_small_values = same_as("learner.tracks_small_values")
+    declared_rate = same_as("learner.declared_rate")
 
     def rate_and_discount(self, game: Game, player: int) -> tuple[Array, Array]:
         return self.learner.rate_and_discount(game, player)

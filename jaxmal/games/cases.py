@@ -9,14 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmal.core.arrays import einsum
-from jaxmal.core.axes import record
+from jaxmal.core.axes import pytree
 from jaxmal.games.base import Game, check_size
 from jaxmal.games.play import Play
 
 Feedback = Float[Array, "states *actions #outcomes"] | None
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _Unlisted:
     def __getitem__(self, _: Any) -> NoReturn:

@@ -137,7 +137,7 @@ class MarkovGame(Game):
         return replace(self, rewards=tuple(rewards))
 
     def centred(self) -> Self:
-        """Also without what would spoil a fine comparison: a rounded sum of transitions, or a huge unused reward."""
+        """Also without what would blur a fine comparison: a rounded sum of transitions, or a huge unused reward."""
         game = self if self.legal is None else self.with_rewards(list(map(self._within_legal_range, self.rewards)))
         if self.transitions is not None:
             game = replace(game, transitions=normalise(self.transitions))

@@ -12,7 +12,7 @@ from jaxmal.games.arrival import until_arrival
 from jaxmal.games.base import Game, Policy, check_size
 from jaxmal.games.chains import discounted, passages, restart_rate
 from jaxmal.games.policies import as_users_see, with_state_axis
-from jaxmal.games.processes import Chain, gains_and_biases
+from jaxmal.games.returns import Chain, gains_and_biases
 
 
 class Play:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxmal.games.play import Play
-from jaxmal.games.processes import Path
+from jaxmal.games.returns import Path
 
 
 def is_pure(play: Play) -> Bool[Array, ""]:

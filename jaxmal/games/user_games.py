@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmal.core.axes import replace, unbatched_types
-from jaxmal.core.checks import OUTSIDE_SWEEP, is_traced
+from jaxmal.core.checks import is_traced
 from jaxmal.core.fingerprints import Traced
 from jaxmal.games.base import Game, Policy
 
@@ -34,7 +34,7 @@ def code_of_game(game: Game) -> Traced:
     with jax.enable_x64(True):
         inputs = unbatched_types(replace(game, code=None), np.float64), policy, actions
         random = jax.ShapeDtypeStruct((game.random_numbers,), np.float64)
-        traced, captured = Traced.of(calls, *inputs, random, lifts=is_traced, axis_env=OUTSIDE_SWEEP)
+        traced, captured = Traced.of(calls, *inputs, random, lifts=is_traced)
     if captured:
         raise TypeError(f"A method of {name} reads a traced value from outside its class. Make that value a field.")
     return traced

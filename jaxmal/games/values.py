@@ -22,7 +22,7 @@ from jaxmal.games.policies import (
     player_array,
     with_state_axis,
 )
-from jaxmal.games.processes import gains_and_biases
+from jaxmal.games.returns import gains_and_biases
 
 
 def _gains_and_values(play: Play) -> tuple[Float[Array, "states players"] | float, Float[Array, "states players"]]:

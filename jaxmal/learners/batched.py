@@ -13,7 +13,7 @@ from jaxmal.games.base import Game
 from jaxmal.games.cases import Feedback
 from jaxmal.games.play import Play
 from jaxmal.learners.base import DelayedLearner, Learner, Transition
-from jaxmal.learners.rule import Assign, Legal, Memory, Parameter, is_change
+from jaxmal.learners.rule import Assign, Legal, Memory, Parameter, is_change, same_as
 
 
 class _Wrapper(Learner):
@@ -21,13 +21,8 @@ class _Wrapper(Learner):
 
     learner: Learner
 
-    @property
-    def keeps_q(self) -> bool:  # type: ignore[override]
-        return self.learner.keeps_q
-
-    @property
-    def random_numbers(self) -> int:  # type: ignore[override]
-        return self.learner.random_numbers
+    keeps_q = same_as("learner.keeps_q")
+    random_numbers = same_as("learner.random_numbers")
 
     def game_requirements(self, game: Game, player: int) -> Iterable[Requirement]:
         return self.learner.game_requirements(game, player)
@@ -64,21 +59,10 @@ class Batched(_Wrapper):
             )
         return super().game_requirements(game, player)
 
-    @property
-    def no_mean_field(self) -> str:  # type: ignore[override]
-        return self.learner.no_mean_field
-
-    @property
-    def continuous(self) -> bool:  # type: ignore[override]
-        return self.learner.continuous
-
-    @property
-    def multiplicative(self) -> bool:
-        return self.learner.multiplicative
-
-    @property
-    def tracks_small_values(self) -> bool:  # type: ignore[override]
-        return self.learner.tracks_small_values
+    no_mean_field = same_as("learner.no_mean_field")
+    continuous = same_as("learner.continuous")
+    multiplicative = same_as("learner.multiplicative")
+    tracks_small_values = same_as("learner.tracks_small_values")
 
     @property
     def declared_rate(self) -> Parameter | None:

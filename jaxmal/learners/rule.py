@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -219,6 +220,11 @@ class Rule(Parametrised):
         """The rule as it plays one game: a `discount` field left at None takes the game's."""
         unset = hasattr(self, "discount") and vars(self)["discount"] is None
         return replace(self, discount=game.discount_of(player)) if unset else self
+
+
+def same_as(path: str) -> Any:
+    """For a rule that wraps another: a declaration that is read from there, as in "learner.keeps_q"."""
+    return property(operator.attrgetter(path))
 
 
 def is_change(node: Any) -> bool:

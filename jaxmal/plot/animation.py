@@ -13,7 +13,7 @@ from jaxmal.plot.fields import arrows, direction_field, on_grid
 from jaxmal.plot.planes import State, plane_of
 from jaxmal.plot.points import saved_policy
 from jaxmal.plot.style import colour
-from jaxmal.run.team import Models
+from jaxmal.run.system import Models
 from jaxmal.run.trajectory import Trajectory
 
 _POINTS = 15

@@ -13,7 +13,7 @@ from jaxmal.games.policies import check_game
 from jaxmal.plot.planes import Plane, State, plane_of
 from jaxmal.plot.style import colour, legend_entry, text
 from jaxmal.run.solve import vector_field
-from jaxmal.run.team import Models
+from jaxmal.run.system import Models
 
 
 def on_grid(dynamics: Any, game: Game, plane: Plane, base: Any, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -38,9 +38,9 @@ def invasions(process: Process, game: Game, *, ax: Axes | None = None) -> Axes:
         >>> print(ax.texts[-1].get_text().split())
         ['ignore', '100%']
     """
-    if batch_shape(team := fixation.as_team(process, game, "invasions")):
-        raise ValueError(f"invasions draws one game and one process, but got a batch of shape {batch_shape(team)}.")
-    advantages, shares = process.size * np.asarray(fixation.fixation(process, game)), with_rare_mutations(team)
+    if batch_shape(system := fixation.as_system(process, game, "invasions")):
+        raise ValueError(f"invasions draws one game and one process, but got a batch of shape {batch_shape(system)}.")
+    advantages, shares = process.size * np.asarray(fixation.fixation(process, game)), with_rare_mutations(system)
     ax, names, neutral = axes(ax), game.action_names[0], abs(advantages - 1) < 1e-4
     angles = 2 * np.pi * np.arange(len(names)) / len(names) - np.pi / 2 * (len(names) == 2)
     places = np.column_stack([np.sin(angles), np.cos(angles)])

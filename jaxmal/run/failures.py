@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +39,7 @@ class Status(enum.IntEnum):
     UNDERFLOW = 15
     REDUCIBLE = 16
     TOO_WIDE = 17
+    NO_LONG_RUN = 18
 
 
 _REASONS = {
@@ -56,23 +57,20 @@ _REASONS = {
     Status.UNDERFLOW: "its long run depends on chances of fixation below 1e-300; lower the selection or the size",
     Status.REDUCIBLE: "its chain has several closed classes of states, so runs part for good and have no one spread",
     Status.TOO_WIDE: "its predicted spread is too wide for probabilities, as where runs part at an unstable point",
+    Status.NO_LONG_RUN: "its input is invalid, or its chain is too hard; call it outside jit and sweep to see why",
     Status.NO_REST_POINT: "no rest point was found from its guess; try a closer one, or rest_points",
     Status.NO_BOUNDARY: "the search for its nearest boundary did not converge",
     Status.NO_DERIVATIVE: "its path has no derivative: it starts on a tie of Q-values, or meets two ties at once",
 }
 
 
-def first_failure(*checks: tuple[Any, Any]) -> Int[Array, "..."]:
-    """The status of the first pair (condition, status) whose condition is false."""
+def first_failure(*checks: Int[Array, "..."] | tuple[Any, Status]) -> Int[Array, "..."]:
+    """The first that is not OK. Each is a status, or a condition and the status for when it is false."""
     result = jnp.int32(Status.OK)
-    for holds, status in reversed(checks):
+    for check in reversed(checks):
+        holds, status = check if isinstance(check, tuple) else (check == Status.OK, check)
         result = jnp.where(holds, result, jnp.asarray(status, jnp.int32))
     return result
-
-
-def then(status: Int[Array, "..."], *checks: tuple[Any, Any]) -> Int[Array, "..."]:
-    """An earlier failure, or else the first among `checks`."""
-    return first_failure((status == Status.OK, status), *checks)
 
 
 def earliest(first: Int[Array, ""], second: Int[Array, ""]) -> Int[Array, ""]:
@@ -90,12 +88,17 @@ def explanation(status: Int[np.ndarray, "*batch"]) -> str:
 class Run(Job):
     """A job whose status is a `Status`."""
 
+    # Whether its public function takes `throw=`.
+    has_throw: ClassVar[bool] = False
+
     def report(self, status: Int[np.ndarray, "*batch"]) -> None:
-        raise RunError(f"{explanation(status)} With throw=False a failed run has NaN values and ok=False instead.")
+        raise RunError(explanation(status) + " With throw=False a failed run has NaN values instead." * self.has_throw)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampled(Run):
+    has_throw: ClassVar[bool] = True
+
     def check_derivative(self, first: bool) -> None:
         raise TypeError(
             "simulate has no derivative, because it would leave out the effect on the sampled choices. "

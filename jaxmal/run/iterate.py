@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -10,12 +10,12 @@ from jaxtyping import Array
 
 from jaxmal.backend import Mode
 from jaxmal.games.base import Game
-from jaxmal.run.failures import Run, then
+from jaxmal.run.failures import Run, first_failure
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import StartLike, as_start, begin, end, first_step
-from jaxmal.run.stepping import Steps, Stretches, apply_change, take_steps, watches_greedy
+from jaxmal.run.stepping import Clock, Intervals, apply_change, take_steps, watches_greedy
 from jaxmal.run.stopping import Until, as_stop, greedy_changed
-from jaxmal.run.team import Memories, Models, Team, motion_at
+from jaxmal.run.system import Memories, Models, System, motion_at
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
 
@@ -51,33 +51,37 @@ def iterate(
         [ 0 10 20 25]
     """
     dtype = as_dtype(dtype)
-    team = Team.of_models(dynamics, game, dtype).for_iterate()
-    first = as_start(team, start)
-    clock = Steps.of(first, steps, save_every)
-    problem = Problem(team, first, clock, as_save(team, save, dtype, False), None, as_stop(team, until, dtype, False))
+    system = System.of_models(dynamics, game, dtype).for_iterate()
+    first = as_start(system, start)
+    clock = Clock.of(first, steps, save_every)
+    problem = Problem(
+        system, first, clock, as_save(system, save, dtype, False), None, as_stop(system, until, dtype, False)
+    )
     check_fits(problem, clock.saves)
-    return trajectory(_Iterate(Stretches.of(problem), dtype=dtype), problem, clock.ts, throw)
+    return trajectory(_Iterate(Intervals.of(problem), dtype=dtype), problem, clock.ts, throw)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Iterate(Run):
-    stretches: Stretches
+    intervals: Intervals
+
+    has_throw: ClassVar[bool] = True
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
         problem = problem.prepared()
-        memories, status = begin(problem.team, problem.start, first_step(problem.start))
-        taken = take_steps(problem, self.stretches, memories, _advance, _observe, mode)
-        final = problem.final(end(problem.team, taken.state, taken.step, unchanged=taken.unchanged))
-        return {**taken.kept, **taken.stopping, "final": final}, then(status, (False, taken.status))
+        memories, status = begin(problem.system, problem.start, first_step(problem.start))
+        taken = take_steps(problem, self.intervals, memories, _advance, _observe, mode)
+        final = problem.final(end(problem.system, taken.state, taken.step, unchanged=taken.unchanged))
+        return {**taken.kept, **taken.stopping, "final": final}, first_failure(status, taken.status)
 
 
-def next_memories(team: Team, memories: Memories, step: Array) -> Memories:
-    return tuple(map(apply_change, memories, motion_at(team, memories, step)))
+def next_memories(system: System, memories: Memories, step: Array) -> Memories:
+    return tuple(map(apply_change, memories, motion_at(system, memories, step)))
 
 
 def _advance(problem: Problem, memories: Memories, step: Array) -> tuple[Memories, Array | None]:
-    following = next_memories(problem.team, memories, step)
-    return following, greedy_changed(problem.team.at(step), memories, following) if watches_greedy(problem) else None
+    following = next_memories(problem.system, memories, step)
+    return following, greedy_changed(problem.system.at(step), memories, following) if watches_greedy(problem) else None
 
 
 def _observe(problem: Problem, memories: Memories, step: Array) -> tuple[Memories, Any, Array]:

@@ -15,11 +15,11 @@ from jaxmal.core.checks import Numbers, Requirement, as_numbers, enforce, index_
 from jaxmal.games.base import Game
 from jaxmal.games.policies import one_per_player
 from jaxmal.games.sampling import Sampler
-from jaxmal.run.failures import Run, Status, then
+from jaxmal.run.failures import Run, Status, first_failure
 from jaxmal.run.play.players import Players
 from jaxmal.run.play.rounds import Round, sampling
 from jaxmal.run.starts import Start, StartLike, as_start, begin, first_step
-from jaxmal.run.team import Learners, Team
+from jaxmal.run.system import Learners, System
 
 
 class _Observed(Module):
@@ -59,10 +59,10 @@ def log_likelihood(
         >>> print(f"{jm.log_likelihood(learner, game, ([0.5, 0.5], [1, 0]), ([0, 1], [0, 0])):.3f}")
         -1.386
     """
-    team = sampling(Team.of_learners(learner, game))
+    system = sampling(System.of_learners(learner, game))
     game.require_table("log_likelihood")
-    first, observed = as_start(team, start), _as_observed(game, actions, states)
-    if any(rule.random_numbers for rule in team.rules):
+    first, observed = as_start(system, start), _as_observed(game, actions, states)
+    if any(rule.random_numbers for rule in system.rules):
         raise ValueError(
             "A learner draws random numbers of its own, so the observed play does not tell what it learned."
         )
@@ -71,9 +71,9 @@ def log_likelihood(
         if table.shape[-2:] != (shape := (observed.actions[0].shape[-1], game.num_players)) or not game.hides_state:
             raise ValueError(f"observations needs to end in (steps, players) = {shape}, in a game that has them.")
         observed = replace(observed, observations=tuple(table[..., k] for k in range(game.num_players)))
-    batch_shape((team, first, observed))
+    batch_shape((system, first, observed))
     enforce(observed.requirements(game))
-    return run_batch(_Replay(), (team, first, observed, first_step(first)), throw=True)[0]
+    return run_batch(_Replay(), (system, first, observed, first_step(first)), throw=True)[0]
 
 
 def _as_observed(game: Game, actions: Any, states: Any) -> _Observed:
@@ -109,9 +109,9 @@ def _as_observed(game: Game, actions: Any, states: Any) -> _Observed:
 
 @dataclasses.dataclass(frozen=True)
 class _Replay(Run):
-    def __call__(self, inputs: tuple[Team, Start, _Observed, Array], mode: Mode) -> tuple[Array, Array]:
-        team, start, observed, first = inputs
-        game, steps, sampler = team.game, len(observed.actions[0]), Sampler(team.game)
+    def __call__(self, inputs: tuple[System, Start, _Observed, Array], mode: Mode) -> tuple[Array, Array]:
+        system, start, observed, first = inputs
+        game, steps, sampler = system.game, len(observed.actions[0]), Sampler(system.game)
         actions = tuple(column.astype(jnp.int32) for column in observed.actions)
         states = jnp.zeros(steps, jnp.int32) if observed.states is None else observed.states.astype(jnp.int32)
         # What is learned from the last step affects no choice, so its next state does not matter.
@@ -123,15 +123,15 @@ class _Replay(Run):
 
         def step(players: Players, seen: Any) -> tuple[Players, Any]:
             index, actions, following, views = seen
-            current = Round(team, players, first + index)
+            current = Round(system, players, first + index)
             chances = jnp.stack([current.policy[k][action] for k, action in zip(game.seats, actions, strict=True)])
-            valid = satisfied(current.team.requirements()) if team.schedules else True
+            valid = satisfied(current.system.requirements()) if system.schedules else True
             rewards = sampler.rewards((players.state, *actions), following)
             return current.finish(actions, rewards, following, views)[0], (jnp.log(chances).sum(), valid)
 
-        memories, status = begin(team, start, first)
+        memories, status = begin(system, start, first)
         seen = jnp.arange(steps, dtype=jnp.int32), actions, following, tuple(view[1:] for view in views)
-        players = Players.of(team, start, memories, states[0], tuple(view[0] for view in views), first)
+        players = Players.of(system, start, memories, states[0], tuple(view[0] for view in views), first)
         terms, valid = jax.lax.scan(step, players, seen)[1]
         checks = (satisfied(observed.requirements(game)), Status.BAD_PLAY), (jnp.all(valid), Status.BAD_RULE)
-        return terms.sum(), then(status, *checks)
+        return terms.sum(), first_failure(status, *checks)

@@ -20,7 +20,7 @@ from jaxmal.core.tables import with_row
 from jaxmal.games.base import Game
 from jaxmal.games.sampling import Sampler
 from jaxmal.populations.processes import Process
-from jaxmal.run.failures import Sampled, then
+from jaxmal.run.failures import Sampled, first_failure
 from jaxmal.run.play.players import Index, Players
 from jaxmal.run.play.populations import Evolve, check_options
 from jaxmal.run.play.random import Generator, Seed, as_key, choose, uniform, uniforms
@@ -28,9 +28,9 @@ from jaxmal.run.play.rounds import Round, sampling
 from jaxmal.run.play.together import AllPlayers, play_together
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import StartLike, as_start, begin, end, first_step
-from jaxmal.run.stepping import Steps, Stretches, take_steps, watches_greedy
+from jaxmal.run.stepping import Clock, Intervals, take_steps, watches_greedy
 from jaxmal.run.stopping import Until, as_stop
-from jaxmal.run.team import Learners, Team
+from jaxmal.run.system import Learners, System
 from jaxmal.run.trajectory import Snapshot, Trajectory
 
 
@@ -73,25 +73,25 @@ def simulate(
         (8, 101, 2)
     """
     dtype = as_dtype(dtype)
-    team = Team.of_learners(learner, game, dtype, processes=True)
-    if evolves := isinstance(team.rules[0], Process):
-        check_options(team, trace, record, dtype)
+    system = System.of_learners(learner, game, dtype, processes=True)
+    if evolves := isinstance(system.rules[0], Process):
+        check_options(system, trace, record, dtype)
     else:
-        team = sampling(team)
-    first, key = as_start(team, start), as_key(key)
-    clock, batch = Steps.of(first, steps, save_every), batch_shape((team, first))
+        system = sampling(system)
+    first, key = as_start(system, start), as_key(key)
+    clock, batch = Clock.of(first, steps, save_every), batch_shape((system, first))
     padding = (1,) * (len(broadcast_batch([batch, key.shape])) - len(batch))
     shape = batch if runs is None else (as_count("runs", runs), *padding, *batch)
-    kept, stop = as_save(team, save, dtype, True), as_stop(team, until, dtype, True)
+    kept, stop = as_save(system, save, dtype, True), as_stop(system, until, dtype, True)
     words, traced = jax.random.key_data(key), int(clock.count) if trace else None
 
     def problem(index: Any) -> Problem:
-        return Problem(team, first, clock, kept, Seed(words, index), stop)
+        return Problem(system, first, clock, kept, Seed(words, index), stop)
 
     more = record * math.prod(_counted(game)), (traced or 0) * (1 + 2 * _seats(game))
     check_fits(problem(np.broadcast_to(0, shape)), clock.saves, *more)
     inputs = problem(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
-    options = Stretches.of(inputs), bool(record)
+    options = Intervals.of(inputs), bool(record)
     job = Evolve(*options, dtype=dtype) if evolves else _Simulate(*options, traced, dtype=dtype)
     return trajectory(job, inputs, clock.ts, throw)
 
@@ -127,14 +127,14 @@ class _Play(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Simulate(Sampled):
-    stretches: Stretches
+    intervals: Intervals
     record: bool
     traced_steps: int | None
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
         problem = problem.as_meant()
-        team, game, first = problem.team, problem.team.game, first_step(problem.start)
-        (memories, status), seats, zero = begin(team, problem.start, first), _seats(game), jnp.int32(0)
+        system, game, first = problem.system, problem.system.game, first_step(problem.start)
+        (memories, status), seats, zero = begin(system, problem.start, first), _seats(game), jnp.int32(0)
         generator, spare = (problem.options.generator(each) for each in (jnp.asarray(first), ~jnp.asarray(first)))
         if game.has_table:
             sampler, (generator, drawn) = Sampler(game), uniform(generator)
@@ -142,31 +142,31 @@ class _Simulate(Sampled):
             state = choose(game.initial_states(), drawn) if state is None else state
             spare, drawn = uniforms(spare, sampler.observing_draws)
             seen = (game.hides_state and getattr(problem.start, "observations", None)) or sampler.observe(state, drawn)
-            players: Any = Players.of(team, problem.start, memories, state, seen, first)
+            players: Any = Players.of(system, problem.start, memories, state, seen, first)
             advance: Any = functools.partial(_advance, sampler)
         else:
-            players, advance = AllPlayers.of(team, problem.start, memories), _advance_together
+            players, advance = AllPlayers.of(system, problem.start, memories), _advance_together
         zeros, columns = jnp.zeros(game.players or game.num_players), 1 + seats * (1 + game.hides_state)
         tally = _Tally(zero, zeros, zeros, jnp.zeros(_counted(game), jnp.int32)) if self.record else None
         trace = None if self.traced_steps is None else jnp.full((self.traced_steps, columns), -1, jnp.int32)
         taken = take_steps(
-            problem, self.stretches, _Play(players, generator, spare, tally, trace), advance, _observe, mode
+            problem, self.intervals, _Play(players, generator, spare, tally, trace), advance, _observe, mode
         )
         players, trace = taken.state.players, taken.state.trace
         played = {"state": players.state, "observations": players.seen, "earned": players.earned}
-        final = end(team, players.whole(), taken.step, unchanged=taken.unchanged, **played)
+        final = end(system, players.whole(), taken.step, unchanged=taken.unchanged, **played)
         results = {
             name: series[1:] if name in ("rewards", "frequencies") else series for name, series in taken.kept.items()
         }
         if trace is not None:
             results |= {"states": trace[:, 0], "actions": trace[:, 1 : 1 + seats]}
             results |= {"observations": trace[:, 1 + seats :]} if game.hides_state else {}
-        return {**results, **taken.stopping, "final": problem.final(final)}, then(status, (False, taken.status))
+        return {**results, **taken.stopping, "final": problem.final(final)}, first_failure(status, taken.status)
 
 
 def _advance(sampler: Sampler, problem: Problem, play: _Play, step: Index) -> tuple[_Play, Array | None]:
-    current, generator, actions = Round(problem.team, play.players, step), play.generator, []
-    for player in problem.team.game.seats:
+    current, generator, actions = Round(problem.system, play.players, step), play.generator, []
+    for player in problem.system.game.seats:
         generator, drawn = uniform(generator)
         actions.append(current.draw(player, drawn))
     if sampler.has_chance:
@@ -176,7 +176,7 @@ def _advance(sampler: Sampler, problem: Problem, play: _Play, step: Index) -> tu
     play = _noted(problem, play, step, [*cell, *(play.players.seen or ())], rewards, lambda n: n.at[cell].add(1))
     spare, drawn = uniforms(play.spare, sampler.observing_draws)
     seen, randoms = sampler.observe(following, drawn), []
-    for rule in problem.team.rules:
+    for rule in problem.system.rules:
         spare, drawn = uniforms(spare, rule.random_numbers)
         randoms.append(drawn)
     players, changed = current.finish(tuple(actions), rewards, following, seen, randoms, watches_greedy(problem))
@@ -184,7 +184,7 @@ def _advance(sampler: Sampler, problem: Problem, play: _Play, step: Index) -> tu
 
 
 def _advance_together(problem: Problem, play: _Play, step: Index) -> tuple[_Play, Array | None]:
-    new, generator, actions, rewards, changed = play_together(problem.team, play.players, play.generator, step)
+    new, generator, actions, rewards, changed = play_together(problem.system, play.players, play.generator, step)
     play = _noted(
         problem, play, step, [new.state, actions], [rewards], lambda n: n + (actions[:, None] == np.arange(n.shape[1]))
     )
@@ -208,7 +208,7 @@ def _observe(problem: Problem, play: _Play, step: Index) -> tuple[_Play, Any, Ar
     saved, status = problem.observe(play.players.whole(), step, play.players.state)
     if play.tally is None:
         return play, saved, status
-    steps, game = jnp.maximum(play.tally.steps, 1).astype(float), problem.team.game
+    steps, game = jnp.maximum(play.tally.steps, 1).astype(float), problem.system.game
     shares = play.tally.counts / steps
     means = {
         "rewards": play.tally.rewards / steps,

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import diffrax
 import jax
@@ -32,7 +32,7 @@ from jaxmal.core.derivatives import variation, without_derivative
 from jaxmal.dynamics.piecewise import PiecewiseReplicator
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.policies import as_users_see
-from jaxmal.run.failures import Run, Status, then
+from jaxmal.run.failures import Run, Status, first_failure
 from jaxmal.run.ode.flow import Flow, Limits
 from jaxmal.run.ode.paths import follow
 from jaxmal.run.ode.rosenbrock import Rosenbrock
@@ -41,7 +41,7 @@ from jaxmal.run.ode.smooth import Smooth
 from jaxmal.run.ode.switching import Switching
 from jaxmal.run.saving import Problem, as_dtype, as_save, check_fits, trajectory
 from jaxmal.run.starts import Start, StartLike, as_start, begin, end
-from jaxmal.run.team import Memories, Models, Team, like
+from jaxmal.run.system import Memories, Models, System, like
 from jaxmal.run.trajectory import Snapshot, Switches, Trajectory
 
 _DEFAULT_SOLVER = diffrax.Tsit5()
@@ -87,22 +87,22 @@ def solve(
         [1. 0.]
     """
     dtype = as_dtype(dtype)
-    team = Team.of_models(dynamics, game, dtype).for_solve()
-    job = _Solve(*_method(team, solver or _DEFAULT_SOLVER, adjoint), dtype=dtype)
+    system = System.of_models(dynamics, game, dtype).for_solve()
+    job = _Solve(*_method(system, solver or _DEFAULT_SOLVER, adjoint), dtype=dtype)
     ts = as_times(ts, backwards=job.stepper is Smooth)
     limits = _limits(
         rtol, atol, (10**9 if job.stepper is Sliding else 10**6) if max_steps is None else max_steps, dtype
     )
-    problem = Problem(team, as_start(team, start), ts, as_save(team, save, dtype, False), limits)
+    problem = Problem(system, as_start(system, start), ts, as_save(system, save, dtype, False), limits)
     switches = job.options[1] if job.stepper is Switching else 0
     check_fits(problem, len(ts), more_per_run=switches * (2 + math.prod(game.num_actions) // 2))
     result = trajectory(job, problem, ts, throw)
     return result if result.switches is None else replace(result, switches=_trimmed(result.switches))
 
 
-def _method(team: Team, solver: Any, adjoint: Any) -> tuple[type, tuple[Any, ...]]:
-    piecewise = [rule for rule in team.rules if isinstance(rule, PiecewiseReplicator)]
-    greedy = any(rule.slides for rule in team.rules)
+def _method(system: System, solver: Any, adjoint: Any) -> tuple[type, tuple[Any, ...]]:
+    piecewise = [rule for rule in system.rules if isinstance(rule, PiecewiseReplicator)]
+    greedy = any(rule.slides for rule in system.rules)
     if adjoint is not None and not isinstance(adjoint, _ADJOINTS):
         raise ValueError(
             f"adjoint is {adjoint!r:.60}, but solve differentiates the solver's own steps, in a fixed amount of memory "
@@ -126,23 +126,25 @@ class _Solve(Run):
     stepper: type
     options: tuple[Any, ...]
 
+    has_throw: ClassVar[bool] = True
+
     def check_derivative(self, first: bool) -> None:
         if not first and self.stepper is not Smooth:
             raise TypeError("A path with switches has only first derivatives.")
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
         problem = problem.prepared()
-        team, ts = problem.team, problem.clock
-        memories, status = begin(team, problem.start, ts[0])
+        system, ts = problem.system, problem.clock
+        memories, status = begin(system, problem.start, ts[0])
         direction = jnp.where(ts[-1] < ts[0], -1.0, 1.0) if self.stepper is Smooth else 1.0
         ordered = jnp.isfinite(ts).all() & (direction * jnp.diff(ts) >= 0).all()
-        status = then(status, (ordered, Status.BAD_TIMES))
+        status = first_failure(status, (ordered, Status.BAD_TIMES))
         if mode != Mode.PLAIN:
-            team.at(ts[0]).refuse_unmarked_jumps(memories)
-            team = without_moving_jumps(team)
-            status = then(status, (~moves_off_a_tie(team, memories), Status.NO_DERIVATIVE))
-        flow, y = Flow.of(team, memories, ts[0], direction, problem.options)
-        if mode != Mode.PLAIN and _jumps_in_time(team):
+            system.at(ts[0]).refuse_unmarked_jumps(memories)
+            system = without_moving_jumps(system)
+            status = first_failure(status, (~moves_off_a_tie(system, memories), Status.NO_DERIVATIVE))
+        flow, y = Flow.of(system, memories, ts[0], direction, problem.options)
+        if mode != Mode.PLAIN and _jumps_in_time(system):
             # A later start must not take the jumps along. It is the same as a start further back along the path.
             flow = dataclasses.replace(flow, origin=jax.lax.stop_gradient(ts[0]))
             y -= direction * variation(ts[0]) * jax.lax.stop_gradient(flow.field(jnp.zeros(()), y))
@@ -153,24 +155,24 @@ class _Solve(Run):
 
         stepper = self.stepper(flow, jax.lax.stop_gradient(elapsed[-1]), mode, *self.options)
         saved, last, switches, status = follow(stepper, y, status, elapsed, observe)
-        return {**saved, "final": problem.final(end(team, flow.memories(last), ts[-1])), "switches": switches}, status
+        return {**saved, "final": problem.final(end(system, flow.memories(last), ts[-1])), "switches": switches}, status
 
 
-def integrate(team: Team, memories: Memories, length: Array, limits: Limits, solver: Any) -> tuple[Memories, Array]:
+def integrate(system: System, memories: Memories, length: Array, limits: Limits, solver: Any) -> tuple[Memories, Array]:
     """One prepared run's memories after a time, and its status. `solver` is `Rosenbrock`, one of diffrax's, or None."""
-    stepper, options = (Rosenbrock, ()) if solver is Rosenbrock else _method(team, solver or _DEFAULT_SOLVER, None)
-    (flow, y), zero = Flow.of(team, memories, jnp.zeros(()), 1.0, limits), jnp.int32(0)
+    stepper, options = (Rosenbrock, ()) if solver is Rosenbrock else _method(system, solver or _DEFAULT_SOLVER, None)
+    (flow, y), zero = Flow.of(system, memories, jnp.zeros(()), 1.0, limits), jnp.int32(0)
     _, last, _, status = follow(
         stepper(flow, length, Mode.PLAIN, *options), y, zero, length[None], lambda *_: (0, zero)
     )
     return flow.memories(last), status
 
 
-def _jumps_in_time(team: Team) -> bool:
-    return team.reads_time or dependence(team.scheduled, jnp.zeros(())) == Dependence.JUMPS
+def _jumps_in_time(system: System) -> bool:
+    return system.reads_time or dependence(system.scheduled, jnp.zeros(())) == Dependence.JUMPS
 
 
-def without_moving_jumps(team: Team) -> Team:
+def without_moving_jumps(system: System) -> System:
     """Refuses a derivative in a number that sets when a schedule jumps, since it would drop that time's motion."""
     reason = (
         "A schedule compares or rounds a value that is being differentiated, so the time of a jump may move, and the "
@@ -191,7 +193,7 @@ def without_moving_jumps(team: Team) -> Team:
             node, captured=[without_derivative(x, reason) if jumps(i) else x for i, x in enumerate(node.captured)]
         )
 
-    return team.with_rules(jax.tree.map(guarded, team.rules, is_leaf=lambda node: isinstance(node, Closure)))
+    return system.with_rules(jax.tree.map(guarded, system.rules, is_leaf=lambda node: isinstance(node, Closure)))
 
 
 def _trimmed(switches: Switches) -> Switches:
@@ -248,16 +250,16 @@ def vector_field(dynamics: Models, game: Game, point: StartLike, *, t: ArrayLike
         >>> print(jm.vector_field(jm.dynamics.Replicator(), jm.games.stag_hunt(), ([1, 0], [1, 0]))[0] == 0)
         [ True  True]
     """
-    team = replace(Team.of_models(dynamics, game).for_solve(), for_jacobians=True)
-    return run_batch(_VectorField(), (team, as_start(team, point, "point"), as_numbers("t", t)), throw=True)[0]
+    system = replace(System.of_models(dynamics, game).for_solve(), for_jacobians=True)
+    return run_batch(_VectorField(), (system, as_start(system, point, "point"), as_numbers("t", t)), throw=True)[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class _VectorField(Run):
-    def __call__(self, inputs: tuple[Team, Start, Array], mode: Mode) -> tuple[Policy, Array]:
-        team, point, time = inputs[0].prepared(), *inputs[1:]
-        memories, status = begin(team, point, time)
-        now = team.at(time)
+    def __call__(self, inputs: tuple[System, Start, Array], mode: Mode) -> tuple[Policy, Array]:
+        system, point, time = inputs[0].prepared(), *inputs[1:]
+        memories, status = begin(system, point, time)
+        now = system.at(time)
         motion = now.motion(memories, time)
         rates = jax.jvp(lambda moving: now.observed(overlay(moving, memories)), (like(motion, memories),), (motion,))[1]
-        return as_users_see(team.game, rates), status
+        return as_users_see(system.game, rates), status

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxmal.backend import Mode, before, needs_static_loops
-from jaxmal.core.axes import flatten, record
+from jaxmal.core.axes import flatten, pytree
 from jaxmal.core.checks import as_count, is_traced, on_host
 from jaxmal.core.loops import Loop
 from jaxmal.learners.rule import Assign, Memory, is_change
@@ -37,7 +37,7 @@ def apply_change(memory: Memory, change: Memory) -> Memory:
     return structure.unflatten(map(one, changes, structure.flatten_up_to(memory)))
 
 
-class Steps(NamedTuple):
+class Clock(NamedTuple):
     """A stepping run's clock. Its numbers are inputs, so a longer run needs no new code."""
 
     first: Any  # Of the run that starts latest.
@@ -45,7 +45,7 @@ class Steps(NamedTuple):
     save_every: Any
 
     @classmethod
-    def of(cls, start: Start, steps: Any, save_every: Any) -> "Steps":
+    def of(cls, start: Start, steps: Any, save_every: Any) -> "Clock":
         steps, save_every, first = (
             as_count("steps", steps, 0),
             as_count("save_every", save_every),
@@ -66,15 +66,15 @@ class Steps(NamedTuple):
         )
 
 
-class Stretches(NamedTuple):
+class Intervals(NamedTuple):
     """What is compiled in of a run's clock."""
 
     saves: int
     lengths: tuple[int, ...] | None  # The numbers of steps that lie between saves, if the back end gains by them.
 
     @classmethod
-    def of(cls, problem: Problem) -> "Stretches":
-        clock: Steps = problem.clock
+    def of(cls, problem: Problem) -> "Intervals":
+        clock: Clock = problem.clock
         lengths = tuple({0, int(clock.save_every), int(clock.count % clock.save_every)})
         return cls(clock.saves, lengths if problem.stop is None and needs_static_loops(problem) else None)
 
@@ -85,7 +85,7 @@ class _Progress(NamedTuple):
     left: Any  # If the run can stop: at most this many more steps follow, unless a greedy action changes.
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _UntilSave(Loop):
     problem: Problem
@@ -117,7 +117,7 @@ class Taken(NamedTuple):
 
 def take_steps(
     problem: Problem,
-    stretches: Stretches,
+    intervals: Intervals,
     state: Any,
     advance: Callable[..., Any],
     observe: Callable[..., Any],
@@ -129,7 +129,7 @@ def take_steps(
     `observe(problem, state, step)` gives the state to go on with, a dict of what to keep, and a status.
     `unchanged` is the count of steps without a change to begin with; by default it is the start's.
     """
-    clock: Steps = problem.clock
+    clock: Clock = problem.clock
     first, zero = first_step(problem.start), jnp.int32(0)
 
     def position(index: Array) -> Array:
@@ -140,11 +140,11 @@ def take_steps(
         now, until = carry[0]._replace(position=position(jnp.maximum(index, 1) - 1)), position(index)
         loop = _UntilSave(problem, until, advance)
         # The gradient of a scan would keep every step.
-        if stretches.lengths is None or mode == Mode.REVERSE:
+        if intervals.lengths is None or mode == Mode.REVERSE:
             now, _ = loop.run(now, reversible=mode == Mode.REVERSE)
         else:
-            scans = [functools.partial(jax.lax.scan, loop.step, length=each) for each in stretches.lengths]
-            now, _ = jax.lax.switch((jnp.array(stretches.lengths) == until - now.position).argmax(), scans, now)
+            scans = [functools.partial(jax.lax.scan, loop.step, length=each) for each in intervals.lengths]
+            now, _ = jax.lax.switch((jnp.array(intervals.lengths) == until - now.position).argmax(), scans, now)
         state, kept, status = observe(problem, now.state, first + (until if now.left is None else now.position))
         left = jnp.where(kept.pop("stopped"), 0, now.left) if "stopped" in kept else now.left
         return (_Progress(now.position, state, left), earliest(carry[1], status)), kept
@@ -153,7 +153,7 @@ def take_steps(
         last = jax.lax.cond((index == 0) | (last[0][0].left > 0), lambda: until_save(last[0], index), lambda: last)
         return last, last[1]
 
-    indices = jnp.arange(stretches.saves, dtype=np.uint32)
+    indices = jnp.arange(intervals.saves, dtype=np.uint32)
     if problem.stop is None:
         (last, status), kept = jax.lax.scan(until_save, (_Progress(zero, state, None), zero), indices)
         return Taken(last.state, kept, status, first + clock.count, None, {})

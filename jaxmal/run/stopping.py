@@ -14,7 +14,7 @@ from jaxmal.learners.exploration import Greedy
 from jaxmal.learners.rule import Legal, Memory, Rule, over_rows
 from jaxmal.populations.processes import Process
 from jaxmal.run.saving import as_save
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.system import Memories, System
 from jaxmal.run.trajectory import Snapshot
 
 
@@ -61,14 +61,14 @@ class Stop(NamedTuple):
     test: Closure | None
 
 
-def as_stop(team: Team, until: Until, dtype: np.dtype, sampled: bool) -> Stop | None:
+def as_stop(system: System, until: Until, dtype: np.dtype, sampled: bool) -> Stop | None:
     if isinstance(until, StableGreedy | Fixation):
-        if isinstance(until, Fixation) != isinstance(team.rules[0], Process):
+        if isinstance(until, Fixation) != isinstance(system.rules[0], Process):
             raise TypeError("until=Fixation() is for sampled finite populations, and StableGreedy for all other runs.")
         return Stop(np.int32(getattr(until, "steps", 1)), None)
     if until is not None and not callable(until):
         raise TypeError(f"until is {until!r:.60}, but needs to be StableGreedy(steps) or a function of a snapshot.")
-    if (test := as_save(team, until, dtype, sampled)) is None:
+    if (test := as_save(system, until, dtype, sampled)) is None:
         return None
     result = test.traced.results
     if (getattr(result, "shape", None), getattr(result, "dtype", None)) != ((), bool):
@@ -80,8 +80,8 @@ def greedy_action(rule: Rule, memory: Memory, legal: Legal) -> Array:
     return Greedy.of(rule.q_values(memory) if rule.keeps_q else rule.policy(memory, legal), legal).action
 
 
-def greedy_changed(team: Team, old: Memories, new: Memories) -> Bool[Array, ""]:
+def greedy_changed(system: System, old: Memories, new: Memories) -> Bool[Array, ""]:
     def actions(player: int, memory: Memory) -> Array:
-        return over_rows(greedy_action, team.rules[player], memory, team.game.legal_actions(player))
+        return over_rows(greedy_action, system.rules[player], memory, system.game.legal_actions(player))
 
     return jnp.array([(actions(k, old[k]) != actions(k, new[k])).any() for k in range(len(old))]).any()

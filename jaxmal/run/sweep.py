@@ -16,20 +16,19 @@ import jax.numpy as jnp
 import numpy as np
 import xarray
 from jax._src import distributed
-from jax.experimental import checkify, multihost_utils
+from jax.experimental import multihost_utils
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxmal.backend import Job, Mode, run_batch
+from jaxmal.backend import Job, Mode, run_batch, with_failure
 from jaxmal.backend.machine import refuse_oversized
 from jaxmal.backend.threads import progress
 from jaxmal.core.axes import Whole
-from jaxmal.core.checks import WITHIN_SWEEP, real_dtype
+from jaxmal.core.checks import real_dtype
 from jaxmal.core.fingerprints import Traced, digest, is_key
 from jaxmal.core.tables import row
 from jaxmal.run.checkpoints import Checkpoint
 from jaxmal.run.datasets import named_leaves, with_extra_axes
 from jaxmal.run.play.random import as_key
-from jaxmal.run.shielding import shielded
 
 type Results = dict[str, np.ndarray]
 
@@ -79,7 +78,7 @@ def sweep(
 
     if total > _MOST_POINTS:
         raise ValueError(f"axes has {total:,} points, but the limit is {_MOST_POINTS:,}; sweep it in parts.")
-    traced, constants = Traced.of(one, np.int32(0), values, lifts=lambda _: True, axis_env=WITHIN_SWEEP)
+    traced, constants = Traced.of(one, np.int32(0), values, lifts=lambda _: True)
     results = traced.results
     if {"ok", *values} & set(results) or not results:
         raise ValueError(
@@ -163,10 +162,7 @@ class _Point(Job):
         closed = self.traced.closed(
             [each if kind is None else jax.random.wrap_key_data(each, impl=kind) for each, kind in pairs]
         )
-        error, leaves = checkify.checkify(functools.partial(shielded, closed.jaxpr, closed.consts))(
-            index, *jax.tree.leaves(values)
-        )
-        failed = jnp.array([leaf for leaf in jax.tree.leaves(error) if jnp.result_type(leaf).kind == "b"], bool).any()
+        leaves, failed = with_failure(closed, index, *jax.tree.leaves(values))
         # A result with NaN already shows which of its runs failed. One without may be hiding the failure.
         marked = jnp.array([jnp.isnan(leaf).any() for leaf in leaves])
         leaves = [

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmal.core.axes import unbatched_types
-from jaxmal.core.checks import OUTSIDE_SWEEP, is_traced
+from jaxmal.core.checks import is_traced
 from jaxmal.core.closures import Closure
 from jaxmal.core.fingerprints import Traced
 from jaxmal.learners.rule import Rule
 
 if TYPE_CHECKING:
-    from jaxmal.run.team import Team
+    from jaxmal.run.system import System
 
 _FLAGS = (
     "keeps_q learns switches jumps continuous tracks_small_values multiplicative shift_invariant slides random_numbers"
@@ -50,22 +50,22 @@ def with_present_schedules(rule: Rule, dtype: np.dtype) -> Rule:
     return jax.tree.map(lambda node: node.renewed(0.0, dtype) if is_closure(node) else node, rule, is_leaf=is_closure)
 
 
-def code_of(team: "Team", dtype: np.dtype) -> Code | None:
+def code_of(system: "System", dtype: np.dtype) -> Code | None:
     """None if all rules are the library's own. Otherwise it traces a call of each of their methods."""
-    classes = {type(module) for rule in team.rules for module in _modules(rule) if not _is_ours(type(module))}
+    classes = {type(module) for rule in system.rules for module in _modules(rule) if not _is_ours(type(module))}
     if not classes:
         return None
     costly = any(not _is_ours(getattr(each, name)) for each in classes for name in _COSTLY if hasattr(each, name))
 
-    def calls(step: Any, time: Any, team: "Team") -> Any:
-        now, game = team.at(time), team.game
+    def calls(step: Any, time: Any, system: "System") -> Any:
+        now, game = system.at(time), system.game
         own = {player: rule for player, rule in enumerate(now.rules) if classes & set(map(type, _modules(rule)))}
         results = [rule.of_player(0).sample_calls(game, player, step) for player, rule in own.items()]
-        results.append(team.scheduled(time))
+        results.append(system.scheduled(time))
         parts = [part for rule in own.values() for part in rule.of_all_players().parts()]
         results.append([each.holds for part in parts for each in part.requirements()])
         if costly and hasattr(now.rules[0], "motion"):
-            now = team.prepared().at(time)
+            now = system.prepared().at(time)
             results.append(
                 now.motion(now.init([jnp.ones(game.legal_actions(k).shape) for k in range(len(now.rules))]), step)
             )
@@ -73,13 +73,13 @@ def code_of(team: "Team", dtype: np.dtype) -> Code | None:
 
     with jax.enable_x64(dtype == np.float64):
         step, time = (jax.ShapeDtypeStruct((), each) for each in (np.int32, dtype))
-        traced, captured = Traced.of(
-            calls, step, time, unbatched_types(team, dtype), lifts=is_traced, axis_env=OUTSIDE_SWEEP
-        )
+        traced, captured = Traced.of(calls, step, time, unbatched_types(system, dtype), lifts=is_traced)
     if captured:
         raise TypeError(
             f"A method of {' or '.join(sorted(each.__name__ for each in classes))} reads a traced value from outside "
             "its class. Make that value a field of the rule."
         )
-    flags = tuple(getattr(part, name, None) for rule in team.rules for part in rule.parts() for name in _FLAGS.split())
+    flags = tuple(
+        getattr(part, name, None) for rule in system.rules for part in rule.parts() for name in _FLAGS.split()
+    )
     return Code(traced, flags, traced.reads(0))

@@ -25,7 +25,7 @@ from jaxmal.games.policies import check_game
 from jaxmal.learners.base import Learner
 from jaxmal.run.simulate import simulate
 from jaxmal.run.starts import StartLike
-from jaxmal.run.team import Learners, Models, Team
+from jaxmal.run.system import Learners, Models, System
 from jaxmal.run.trajectory import Labels
 
 # So many points of continua are compared with all the others.
@@ -133,12 +133,12 @@ def _numbered(keys: np.ndarray, decided: np.ndarray, radius: float) -> np.ndarra
 
 
 def _sampled(learner: Any, game: Game, starts: Any, horizon: float | None, key: Any) -> tuple[Rows, np.ndarray]:
-    team = Team.of_learners(learner, game)
+    system = System.of_learners(learner, game)
     if horizon is None:
-        rates = [rule.of_all_players().declared_rate for rule in team.rules]
+        rates = [rule.of_all_players().declared_rate for rule in system.rules]
         if any(rate is None for rate in rates):
-            rates = overlay(rates, [rate for rate, _ in rates_and_discounts(team)])
-        if team.schedules or not (rates := [rate for own in rates for rate in np.ravel(own) if rate]):
+            rates = overlay(rates, [rate for rate, _ in rates_and_discounts(system)])
+        if system.schedules or not (rates := [rate for own in rates for rate in np.ravel(own) if rate]):
             raise ValueError(
                 "horizon is missing, and these learners have no constant learning rate from which to choose one."
             )
@@ -146,8 +146,8 @@ def _sampled(learner: Any, game: Game, starts: Any, horizon: float | None, key: 
     key = jax.random.key(0) if key is None else key
     final = simulate(learner, game, starts, int(horizon), key=key, save_every=int(horizon), save=lambda _: 0.0).final
     policy = tuple(map(np.asarray, final.policy))
-    rows = [x.reshape(final.step.size, *game.table_shape(k))[:, team.learns(k)] for k, x in enumerate(policy)]
-    decided = np.all([rule.keeps_q | (x.max(-1) > 0.9).all(-1) for rule, x in zip(team.rules, rows, strict=True)], 0)
+    rows = [x.reshape(final.step.size, *game.table_shape(k))[:, system.learns(k)] for k, x in enumerate(policy)]
+    decided = np.all([rule.keeps_q | (x.max(-1) > 0.9).all(-1) for rule, x in zip(system.rules, rows, strict=True)], 0)
     return policy, _numbered(-flattened([x.argmax(-1) for x in rows]), decided, 0).reshape(final.step.shape)
 
 
@@ -196,4 +196,4 @@ def _modelled(
     settler = Settler(dynamics, game, horizon, "basins", discrete)
     rows, batch = settler.rows(starts)
     (policy, *_), label, _ = labelled_ends(settler, rows)
-    return tuple(x.reshape(batch + x.shape[1:]) for x in policy), label.reshape(batch), settler.team.discrete
+    return tuple(x.reshape(batch + x.shape[1:]) for x in policy), label.reshape(batch), settler.system.discrete

@@ -12,23 +12,23 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxmal.analysis.basins.perturbations import Frame
-from jaxmal.analysis.basins.survey import pace_of
+from jaxmal.analysis.basins.time_scale import rate_scale_of
 from jaxmal.analysis.coordinates import Chart, autonomous, jacobian_cost
 from jaxmal.analysis.memories import generic
 from jaxmal.analysis.programs import compiled
 from jaxmal.backend import Mode, before, run_batch
-from jaxmal.core.axes import record, replace
+from jaxmal.core.axes import pytree, replace
 from jaxmal.core.checks import as_count, as_numbers, enforce, is_traced, positive, satisfied, within
 from jaxmal.core.tables import row, with_row
 from jaxmal.games.base import Game
-from jaxmal.run.failures import Run, Status, then
+from jaxmal.run.failures import Run, Status, first_failure
 from jaxmal.run.ode.flow import Flow, Limits, Point
 from jaxmal.run.ode.paths import follow
 from jaxmal.run.ode.smooth import Smooth
 from jaxmal.run.saving import Problem
 from jaxmal.run.starts import StartLike, as_start, begin
 from jaxmal.run.stepping import MAX_STEP
-from jaxmal.run.team import Memories, Models, Team
+from jaxmal.run.system import Memories, Models, System
 
 # For one step. With all exponents, a game of 2×2 actions reaches it at about 25 states.
 MAX_COST = 2 * 10**6
@@ -71,8 +71,8 @@ def lyapunov_exponents(
         [-1.]
     """
     few = horizon is not None and count is not None and as_count("count", count) <= _FEW
-    team = autonomous(dynamics, game, "lyapunov_exponents", discrete, batched=True, jacobian=not few)
-    example, legal = generic(team), getattr(game, "legal", None)
+    system = autonomous(dynamics, game, "lyapunov_exponents", discrete, batched=True, jacobian=not few)
+    example, legal = generic(system), getattr(game, "legal", None)
     if legal is not None and not is_traced(legal) and all(mask.ndim == 2 for mask in legal):
         example = replace(example, game=replace(example.game, legal=legal))
     most = round(float(_dimension(example)))
@@ -84,24 +84,24 @@ def lyapunov_exponents(
             f"limit is {MAX_COST:.0e}. Pass a horizon, or a smaller count; at a rest point, use its eigenvalues."
         )
     times = None if horizon is None else as_numbers("horizon", horizon), as_numbers("transient", transient)
-    enforce(_requirements(team, *times))
-    problem = Problem(team, as_start(team, start), None, None, times)
+    enforce(_requirements(system, *times))
+    problem = Problem(system, as_start(system, start), None, None, times)
     return run_batch(_Exponents(count), problem, throw=throw, on_host=True)[0]
 
 
-def _requirements(team: Team, horizon: Any, transient: Any) -> list[Any]:
+def _requirements(system: System, horizon: Any, transient: Any) -> list[Any]:
     given = (
         []
         if horizon is None
-        else [within("horizon", horizon, 1, MAX_STEP) if team.discrete else positive("horizon", horizon)]
+        else [within("horizon", horizon, 1, MAX_STEP) if system.discrete else positive("horizon", horizon)]
     )
     return [*given, within("transient", transient, 0, 0.99)]
 
 
 @compiled
-def _dimension(team: Team) -> Array:
-    uniform = [jnp.ones(team.game.table_shape(k)) / count for k, count in enumerate(team.game.num_actions)]
-    return _directions(Chart.around(team.prepared(), uniform))
+def _dimension(system: System) -> Array:
+    uniform = [jnp.ones(system.game.table_shape(k)) / count for k, count in enumerate(system.game.num_actions)]
+    return _directions(Chart.around(system.prepared(), uniform))
 
 
 def _directions(chart: Chart) -> Array:
@@ -141,7 +141,7 @@ def _weight(time: Array, times: Array) -> Array:
     return 6 * share * (1 - share) / (times[1] - times[0])
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _FrameFlow(Flow):
     """A path, an orthonormal frame that turns with its perturbations, and their mean growth."""
@@ -149,7 +149,7 @@ class _FrameFlow(Flow):
     times: Float[Array, " 2"]
 
     def field(self, t: Array, point: Point) -> Point:
-        chart = Chart(self.team, self.fixed)
+        chart = Chart(self.system, self.fixed)
         frame = self.unravel(point)[0].tangent(chart)
         (_, pushed, _), growths = frame.pushed(chart)
         columns, dual = frame.columns, (frame.units * frame.columns * frame.units).T
@@ -177,41 +177,44 @@ class _Exponents(Run):
     count: int
 
     compact: ClassVar[bool] = True
+    has_throw: ClassVar[bool] = True
 
     def check_derivative(self, first: bool) -> None:
         raise TypeError("lyapunov_exponents has no derivative; on a chaotic path that would grow with the horizon.")
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[Array, Array]:
-        team, (horizon, transient) = problem.prepared().team, problem.options
-        memories, status = begin(team, problem.start, 0.0)
-        if team.at(0.0).jumps(memories):
+        system, (horizon, transient) = problem.prepared().system, problem.options
+        memories, status = begin(system, problem.start, 0.0)
+        if system.at(0.0).jumps(memories):
             raise ValueError(
                 "lyapunov_exponents needs a continuous field, but this model's jumps; use its smooth counterpart."
             )
-        team.at(0.0).refuse_unmarked_jumps(memories)
-        status = then(status, (satisfied(_requirements(team, horizon, transient)), Status.BAD_TIMES))
+        system.at(0.0).refuse_unmarked_jumps(memories)
+        status = first_failure(status, (satisfied(_requirements(system, horizon, transient)), Status.BAD_TIMES))
         if horizon is None:
-            horizon = jnp.clip(2000 / pace_of(team), *(_LEAST_MAP_STEPS, MAX_STEP) if team.discrete else (0, None))
-        team = replace(team, for_jacobians=self.count > sum(team.game.num_actions))
-        times, chart = (status == Status.OK) * horizon * jnp.array([transient, 1]), Chart(team, memories)
+            horizon = jnp.clip(
+                2000 / rate_scale_of(system), *(_LEAST_MAP_STEPS, MAX_STEP) if system.discrete else (0, None)
+            )
+        system = replace(system, for_jacobians=self.count > sum(system.game.num_actions))
+        times, chart = (status == Status.OK) * horizon * jnp.array([transient, 1]), Chart(system, memories)
         exists = jnp.arange(self.count) < _directions(chart)
         # A generic frame has a share of every mode. Its first columns do not depend on the count.
         columns = exists * np.random.default_rng(0).normal(size=(self.count, len(chart.origin))).T
         frame = _rescaled(_orthonormal(Frame(chart.origin, columns, 0 * chart.origin).tangent(chart))[0], chart)
-        if team.discrete:
+        if system.discrete:
             frame, rates = _along_map(chart, frame, times.astype(np.int32))
-            status = then(status, (jnp.isfinite(rates).all(), Status.NOT_FINITE))
+            status = first_failure(status, (jnp.isfinite(rates).all(), Status.NOT_FINITE))
         else:
-            frame, rates, status = _along_flow(team, memories, frame, times, status)
+            frame, rates, status = _along_flow(system, memories, frame, times, status)
         last = chart.memories(frame.y)
-        status = then(status, (False, replace(problem, team=team).observe(last, horizon)[1]))
+        status = first_failure(status, replace(problem, system=system).observe(last, horizon)[1])
         return -jnp.sort(jnp.where(exists, -rates, jnp.nan)), status
 
 
-def _along_flow(team: Team, memories: Memories, frame: Frame, times: Array, status: Array) -> tuple[Any, ...]:
+def _along_flow(system: System, memories: Memories, frame: Frame, times: Array, status: Array) -> tuple[Any, ...]:
     """The last frame, its rates of growth between two times, and the status."""
     first, unravel = ravel_pytree((frame, jnp.zeros(frame.columns.shape[1])))
-    flow = _FrameFlow(team, memories, jnp.zeros(()), 1.0, _LIMITS, unravel, times)
+    flow = _FrameFlow(system, memories, jnp.zeros(()), 1.0, _LIMITS, unravel, times)
     stepper = Smooth(flow, times[1], Mode.PLAIN, diffrax.Tsit5())
     _, last, _, status = follow(stepper, first, status, times[1:], lambda *_: (0, jnp.int32(0)))
     return *unravel(last), status

@@ -64,10 +64,10 @@ class Frame(NamedTuple):
             for player, parts in enumerate(chart.unravel(shift)):
                 for part in filter(is_logits, jax.tree.leaves(parts, is_leaf=is_logits)):
                     policy[player] = jax.lax.stop_gradient(policy[player]) + variation(part.log)
-            return ravel_pytree(chart.team.motion(memories, 0.0, tuple(policy)))[0]
+            return ravel_pytree(chart.system.motion(memories, 0.0, tuple(policy)))[0]
 
         def growth(_: int, part: Logits, log: Array, rate: Array) -> Array:
-            if not chart.team.discrete:
+            if not chart.system.discrete:
                 return rate - expectation(part._replace(log=log).policy, rate)
             log = jax.nn.log_softmax(jnp.where(part.weight > 0, log, -jnp.inf))
             return rate - jax.nn.logsumexp(log + rate, -1, keepdims=True)
@@ -76,7 +76,7 @@ class Frame(NamedTuple):
         rates, changes = jax.vmap(lambda *pair: jax.jvp(motion, (self.y, 0 * self.y), pair), 1, (None, 1))(*tangents)
         changes = jnp.where(in_logs, shares * changes, changes)
         growths = chart.by_part(growth, lambda *_: 0.0, lambda *_: 0.0, *map(chart.unravel, (self.y, rates)))
-        if chart.team.discrete:
+        if chart.system.discrete:
             y = self.y + jnp.where(chart.in_logs, growths, rates)
             return Frame(y, self.columns + changes, self.log_units + growths).tangent(chart), growths
         return self._replace(columns=changes + growths[:, None] * self.columns).tangent(chart), growths
@@ -86,4 +86,4 @@ def policy_jacobian(chart: Chart) -> Float[Array, "coordinates coordinates"]:
     """Of the velocity at the chart's origin, or of a map's change in one step."""
     frame = Frame(chart.origin, jnp.eye(len(chart.origin)), 0 * chart.origin).tangent(chart)
     pushed = frame.pushed(chart)[0]
-    return pushed.units * pushed.columns - chart.team.discrete * frame.columns
+    return pushed.units * pushed.columns - chart.system.discrete * frame.columns

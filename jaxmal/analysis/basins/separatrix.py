@@ -14,7 +14,7 @@ from jaxmal.core.checks import as_count, enforce, positive
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see, quasi_random_policies
 from jaxmal.run.starts import StartLike
-from jaxmal.run.team import Models
+from jaxmal.run.system import Models
 from jaxmal.run.trajectory import Labels
 
 
@@ -87,6 +87,6 @@ def basin_boundary(
     return BasinBoundary(
         between(np.mean(bisect(is_inside, len(inside), math.ceil(math.log2(length / tolerance))), 0)),
         np.column_stack([label[inside], label[outside]]),
-        settler.team.discrete,
+        settler.system.discrete,
         Labels.of(game),
     )

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
@@ -18,7 +17,7 @@ from jaxmal.core.checks import satisfied
 from jaxmal.games.base import Game, Policy, PolicyLike
 from jaxmal.games.policies import as_policy, policy_requirements
 from jaxmal.games.replies import tie_tolerance
-from jaxmal.run.failures import Run, RunError, Status, explanation, first_failure
+from jaxmal.run.failures import Run, Status, first_failure
 
 # The search starts from the nearest point of another cell in each of several samples, and along the steepest gains.
 _SAMPLES, _SAMPLE_SIZE, _STEEPEST = 6, 512, 6
@@ -55,9 +54,6 @@ def nearest_boundary(game: Game, state: int | str, policy: PolicyLike) -> Neares
 @dataclasses.dataclass(frozen=True)
 class _Nearest(Run):
     compact: ClassVar[bool] = True
-
-    def report(self, status: np.ndarray) -> None:
-        raise RunError(explanation(status))
 
     def __call__(self, inputs: tuple[CellSpace, Ranked], mode: Mode) -> tuple[NearestBoundary, Array]:
         space, policy = inputs[0], inputs[1].value

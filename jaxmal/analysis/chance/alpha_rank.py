@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmal.analysis.chance.fixation import as_team
+from jaxmal.analysis.chance.fixation import as_system
 from jaxmal.analysis.chance.large_chains import Moves, stationary
 from jaxmal.analysis.chance.long_run import with_rare_mutations
 from jaxmal.analysis.chance.on_host import on_host_for_each
@@ -77,7 +77,9 @@ def alpha_rank(game: Game, selection: Numbers, size: int) -> AlphaRank:
     """
     process = Fermi(size, selection)
     if check_game(game).is_population:
-        return AlphaRank(with_rare_mutations(as_team(process, game, "alpha_rank")), process.selection, Labels.of(game))
+        return AlphaRank(
+            with_rare_mutations(as_system(process, game, "alpha_rank")), process.selection, Labels.of(game)
+        )
     game.require_table("alpha_rank")
     if game.has_states or callable(process.selection):
         raise TypeError("alpha_rank needs a game without states, and a selection that is no schedule.")

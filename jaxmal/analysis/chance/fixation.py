@@ -19,26 +19,26 @@ from jaxmal.games.chains import solver
 from jaxmal.games.policies import check_game
 from jaxmal.populations.processes import Process
 from jaxmal.run.failures import Run, Status, first_failure
-from jaxmal.run.team import Team
+from jaxmal.run.system import System
 
 MAX_SIZE, MAX_GENERATIONAL = 10**7, 4000
 
 
-def as_team(process: Any, game: Game, caller: str) -> Team:
+def as_system(process: Any, game: Game, caller: str) -> System:
     if not isinstance(process, Process):
         raise TypeError(f"process is a {type(process).__name__}, but needs to be one from jaxmal.populations.")
     check_game(game).check_population(process.size)
-    team = Team.of_learners(process, game, processes=True)
-    if team.schedules:
+    system = System.of_learners(process, game, processes=True)
+    if system.schedules:
         raise ValueError(f"{caller} needs constant parameters, but process has a schedule.")
     if process.size > (most := MAX_GENERATIONAL if process.generational else MAX_SIZE):
         raise TooLargeError(f"size is {process.size:,}, but the limit of {caller} for this process is {most:,}.")
-    return team
+    return system
 
 
-def validity(team: Team) -> Array:
+def validity(system: System) -> Array:
     return first_failure(
-        (satisfied(team.game.requirements()), Status.BAD_GAME), (satisfied(team.requirements()), Status.BAD_RULE)
+        (satisfied(system.game.requirements()), Status.BAD_GAME), (satisfied(system.requirements()), Status.BAD_RULE)
     )
 
 
@@ -59,18 +59,16 @@ def fixation(process: Process, game: Game) -> Float[Array, "... actions actions"
         >>> print(f"{jm.fixation(jm.populations.Fermi(100, 1.0), jm.PopulationGame([[-0.5, 2], [0, 1]]))[1, 0]:.4f}")
         0.6325
     """
-    return run_batch(_Fixation(), as_team(process, game, "fixation"), throw=True)[0]
+    return run_batch(_Fixation(), as_system(process, game, "fixation"), throw=True)[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Fixation(Run):
     compact: ClassVar[bool] = True
 
-    def __call__(self, team: Team, mode: Mode) -> tuple[Array, Array]:
-        logs = log_fixation(team.rules[0], team.game)
-        return jnp.exp(logs), first_failure(
-            (validity(team) == 0, validity(team)), (~jnp.isnan(logs).any(), Status.NOT_FINITE)
-        )
+    def __call__(self, system: System, mode: Mode) -> tuple[Array, Array]:
+        logs = log_fixation(system.rules[0], system.game)
+        return jnp.exp(logs), first_failure(validity(system), (~jnp.isnan(logs).any(), Status.NOT_FINITE))
 
 
 def log_fixation(process: Process, game: Game) -> Float[Array, "resident invader"]:

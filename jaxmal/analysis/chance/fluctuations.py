@@ -12,18 +12,18 @@ from jaxmal.analysis.chance.noise import diffusion, mean_fields, projected
 from jaxmal.analysis.roots import value_and_jacobian
 from jaxmal.backend import Mode
 from jaxmal.core.arrays import einsum
-from jaxmal.core.axes import Module, record, replace
+from jaxmal.core.axes import Module, pytree, replace
 from jaxmal.core.checks import Numbers
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.policies import as_users_see
-from jaxmal.run.failures import Run, Status, then
+from jaxmal.run.failures import Run, Status, first_failure
 from jaxmal.run.ode.flow import Flow, Limits, Point
 from jaxmal.run.ode.paths import follow
 from jaxmal.run.ode.smooth import Smooth
 from jaxmal.run.saving import Problem, check_fits, trajectory
 from jaxmal.run.solve import as_times, without_moving_jumps
 from jaxmal.run.starts import StartLike, as_start, begin, end
-from jaxmal.run.team import Learners, Memories
+from jaxmal.run.system import Learners, Memories
 from jaxmal.run.trajectory import Trajectory
 
 _LIMITS = Limits(1e-9, 1e-9, 10**6)
@@ -66,14 +66,14 @@ def fluctuations(learner: Learners, game: Game, start: StartLike, ts: Numbers, *
         >>> print(f"{jm.fluctuations(learner, game, [jm.QValues([0, 0])] * 2, [0, 5000]).std[0][-1, 0]:.3f}")
         0.071
     """
-    team = mean_fields(learner, game, "fluctuations")
-    problem = Problem(team, as_start(team, start), ts := as_times(ts, backwards=False), None)
+    system = mean_fields(learner, game, "fluctuations")
+    problem = Problem(system, as_start(system, start), ts := as_times(ts, backwards=False), None)
     check_fits(problem, len(ts), (game.num_states * sum(game.num_actions) + 1) ** 2)
     mean = trajectory(_Spread(), problem, ts, throw)
     return Fluctuations(replace(mean, saved=None), *mean.saved)
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _SpreadFlow(Flow):
     """Its points are the mean's coordinates, and then their covariance."""
@@ -91,7 +91,7 @@ class _SpreadFlow(Flow):
         (y, covariance), time = self.split(point), self.time(t)
         slope, jacobian = value_and_jacobian(lambda y: self.mean.field(t, y), y)
         carried = einsum("ij,jk->ik", jacobian, covariance)
-        return jnp.append(slope, carried + carried.T + diffusion(self.team.at(time), self.mean.memories(y), time)[0])
+        return jnp.append(slope, carried + carried.T + diffusion(self.system.at(time), self.mean.memories(y), time)[0])
 
     def settle(self, y: Point) -> Point:
         return y
@@ -107,29 +107,30 @@ class _SpreadFlow(Flow):
 @dataclasses.dataclass(frozen=True)
 class _Spread(Run):
     compact: ClassVar[bool] = True
+    has_throw: ClassVar[bool] = True
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
         problem = problem.prepared()
-        team, ts = problem.team, problem.clock
-        memories, status = begin(team, problem.start, ts[0])
-        team.at(ts[0]).refuse_unmarked_jumps(memories)
+        system, ts = problem.system, problem.clock
+        memories, status = begin(system, problem.start, ts[0])
+        system.at(ts[0]).refuse_unmarked_jumps(memories)
         ordered = jnp.isfinite(ts).all() & (jnp.diff(ts) >= 0).all()
-        status = then(
-            status, (ordered, Status.BAD_TIMES), (diffusion(team.at(ts[0]), memories, ts[0])[1], Status.REDUCIBLE)
+        status = first_failure(
+            status, (ordered, Status.BAD_TIMES), (diffusion(system.at(ts[0]), memories, ts[0])[1], Status.REDUCIBLE)
         )
-        team = replace(team, for_jacobians=True) if mode == Mode.PLAIN else without_moving_jumps(team)
-        mean, y = Flow.of(team, memories, ts[0], 1.0, _LIMITS)
+        system = replace(system, for_jacobians=True) if mode == Mode.PLAIN else without_moving_jumps(system)
+        mean, y = Flow.of(system, memories, ts[0], 1.0, _LIMITS)
         flow = _SpreadFlow(**vars(mean), mean=mean)
 
         def observe(t: Array, point: Point) -> Any:
-            now, (kept, status) = team.at(flow.time(t)), problem.observe(flow.memories(point), flow.time(t))
+            now, (kept, status) = system.at(flow.time(t)), problem.observe(flow.memories(point), flow.time(t))
             (covariance, std), (_, policy_std) = (
-                projected(lambda y, view=view: as_users_see(team.game, view(mean.memories(y))), *flow.split(point))
+                projected(lambda y, view=view: as_users_see(system.game, view(mean.memories(y))), *flow.split(point))
                 for view in (now.observed, now.policy)
             )
             narrow = jnp.array([(each <= 0.5).all() for each in policy_std]).all()
-            return kept | {"saved": (std, covariance, policy_std)}, then(status, (narrow, Status.TOO_WIDE))
+            return kept | {"saved": (std, covariance, policy_std)}, first_failure(status, (narrow, Status.TOO_WIDE))
 
         stepper = Smooth(flow, jax.lax.stop_gradient(ts[-1] - ts[0]), mode, diffrax.Tsit5())
         saved, last, _, status = follow(stepper, jnp.pad(y, (0, len(y) ** 2)), status, ts - ts[0], observe)
-        return {**saved, "final": problem.final(end(team, flow.memories(last), ts[-1]))}, status
+        return {**saved, "final": problem.final(end(system, flow.memories(last), ts[-1]))}, status

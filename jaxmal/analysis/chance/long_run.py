@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.special import gammaln, softmax, xlogy
 
-from jaxmal.analysis.chance.fixation import as_team, log_fixation, validity
+from jaxmal.analysis.chance.fixation import as_system, log_fixation, validity
 from jaxmal.analysis.chance.large_chains import Moves, stationary
 from jaxmal.analysis.chance.on_host import on_host_for_each
 from jaxmal.analysis.chance.small_chains import NEVER, log_stationary
@@ -22,8 +22,8 @@ from jaxmal.core.checks import TooLargeError, enforce, is_traced
 from jaxmal.games.base import Game
 from jaxmal.games.counts import all_counts, index_of_counts, number_of_counts
 from jaxmal.populations.processes import Process
-from jaxmal.run.failures import Run, Status, then
-from jaxmal.run.team import Team
+from jaxmal.run.failures import Run, Status, first_failure
+from jaxmal.run.system import System
 from jaxmal.run.trajectory import Labels
 
 MAX_STATES, MAX_MOVES = 2 * 10**6, 5 * 10**7
@@ -68,9 +68,9 @@ def long_run(process: Process, game: Game) -> LongRun:
         0  0       0.6881
         1  1       0.3119
     """
-    team, (count,) = as_team(process, game, "long_run"), game.num_actions
+    system, (count,) = as_system(process, game, "long_run"), game.num_actions
     if not is_traced(process.mutation) and not np.asarray(process.mutation).any():
-        shares = with_rare_mutations(team)
+        shares = with_rare_mutations(system)
         return LongRun(shares, process.size * np.eye(count, dtype=np.int32), shares, Labels.of(game))
     total = number_of_counts(process.size, count) if min(count, process.size) < 30 else MAX_STATES + 1
     if total > MAX_STATES or total * (total if process.generational else count * min(count, process.size)) > MAX_MOVES:
@@ -79,45 +79,45 @@ def long_run(process: Process, game: Game) -> LongRun:
             f"and {MAX_MOVES:,} moves. Use mutation=0 for the limit of rare mutations, or simulate with record=True."
         )
     reason = "long_run has no derivative with mutations. It has one in the limit of rare ones, with mutation=0."
-    found = on_host_for_each(_whole_chain, (count + total,), (team,), reason)
+    found = on_host_for_each(_whole_chain, (count + total,), (system,), reason)
     return LongRun(found[..., :count], all_counts(process.size, count), found[..., count:], Labels.of(game))
 
 
-def with_rare_mutations(team: Team, on_host: bool = False) -> Float[Array, "... actions"]:
-    return run_batch(_RareMutations(), team, throw=True, on_host=on_host)[0]
+def with_rare_mutations(system: System, on_host: bool = False) -> Float[Array, "... actions"]:
+    return run_batch(_RareMutations(), system, throw=True, on_host=on_host)[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class _RareMutations(Run):
     compact: ClassVar[bool] = True
 
-    def __call__(self, team: Team, mode: Mode) -> tuple[Array, Array]:
-        logs, status = log_fixation(team.rules[0], team.game), validity(team)
-        if not team.rules[0].generational:
+    def __call__(self, system: System, mode: Mode) -> tuple[Array, Array]:
+        logs, status = log_fixation(system.rules[0], system.game), validity(system)
+        if not system.rules[0].generational:
             shares = jnp.exp(log_stationary(logs))
         else:  # Chances that have underflowed must make no difference.
             shares, other = jnp.exp(jax.vmap(log_stationary)(jnp.maximum(logs, jnp.array([-3e3, -700])[:, None, None])))
             linked = jnp.linalg.matrix_power((logs > NEVER) + jnp.eye(len(logs)), len(logs)) > 0
-            status = then(status, ((abs(shares - other) < 1e-9).all() & linked.all(0).any(), Status.UNDERFLOW))
-        return shares, then(status, (jnp.isfinite(shares).all(), Status.NOT_FINITE))
+            status = first_failure(status, ((abs(shares - other) < 1e-9).all() & linked.all(0).any(), Status.UNDERFLOW))
+        return shares, first_failure(status, (jnp.isfinite(shares).all(), Status.NOT_FINITE))
 
 
-def _switches(team: Team, counts: Array) -> tuple[Array, Array]:
+def _switches(system: System, counts: Array) -> tuple[Array, Array]:
     """Their chances, and the states that they lead to."""
-    process, one = team.rules[0], jnp.eye(len(counts), dtype=np.int32)
+    process, one = system.rules[0], jnp.eye(len(counts), dtype=np.int32)
     after = jnp.maximum(counts + one - one[:, None], 0)
-    return process.switches_by_action(counts.astype(float), team.game.centred()), index_of_counts(after, process.size)
+    return process.switches_by_action(counts.astype(float), system.game.centred()), index_of_counts(after, process.size)
 
 
-def _whole_chain(team: Team) -> np.ndarray:
+def _whole_chain(system: System) -> np.ndarray:
     """The mean shares, and then the probabilities."""
-    (process,), (count,) = team.rules, team.game.num_actions
-    enforce([*team.game.requirements(), *team.requirements()])
+    (process,), (count,) = system.rules, system.game.num_actions
+    enforce([*system.game.requirements(), *system.requirements()])
     states = all_counts(process.size, count)
     if not process.mutation:
-        probability = (states == process.size) @ with_rare_mutations(team, on_host=True)
+        probability = (states == process.size) @ with_rare_mutations(system, on_host=True)
         return np.append(probability @ states / process.size, probability)
-    chances, targets = for_rows(_switches, (team,), states)
+    chances, targets = for_rows(_switches, (system,), states)
     if not np.isfinite(chances).all():
         raise ValueError(f"The payoffs at the counts {states[np.isnan(chances).any((1, 2))][0]} are not finite.")
     if process.generational:

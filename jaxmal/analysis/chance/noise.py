@@ -15,20 +15,20 @@ from jaxmal.dynamics.mean_field import MeanField
 from jaxmal.games.base import Game
 from jaxmal.games.cases import Steps, all_steps
 from jaxmal.games.play import Play
-from jaxmal.games.processes import gains_and_biases
+from jaxmal.games.returns import gains_and_biases
 from jaxmal.learners.base import Learner, Transition
 from jaxmal.learners.rule import Assign, Memory, is_change
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.system import Memories, System
 
 MAX_ENTRIES = 400
 
 
-def mean_fields(learner: Any, game: Game, caller: str, dtype: DTypeLike = np.float64) -> Team:
+def mean_fields(learner: Any, game: Game, caller: str, dtype: DTypeLike = np.float64) -> System:
     """Of learners for whom the theory holds."""
-    rules = Team.of_learners(learner, game, dtype).rules
+    rules = System.of_learners(learner, game, dtype).rules
     if game.hides_state or not (game.has_table or game.is_population):
         raise ValueError(f"{caller} needs a normal form, a population, or a Markov game whose states are seen.")
-    team = Team.of_models(tuple(map(MeanField, rules)), game, dtype)
+    system = System.of_models(tuple(map(MeanField, rules)), game, dtype)
     if (entries := game.num_states * sum(game.num_actions)) > MAX_ENTRIES:
         raise ValueError(f"The policies have {entries:,} entries, but the limit of {caller} is {MAX_ENTRIES}.")
     for rule in rules:
@@ -36,16 +36,16 @@ def mean_fields(learner: Any, game: Game, caller: str, dtype: DTypeLike = np.flo
             _refuse(rule, "its greedy action can switch, and runs that switch at different times part")
         if rule.sampled(game) is not rule:
             _refuse(rule, "its feedback has a memory of earlier steps")
-    return team
+    return system
 
 
 def _refuse(rule: Learner, reason: str) -> None:
     raise ValueError(f"The spread of {type(rule).__name__} cannot be predicted here, because {reason}. Use simulate.")
 
 
-def _changes(team: Team, player: int, memory: Memory, x: Array, steps: Steps, time: Array) -> Memory:
+def _changes(system: System, player: int, memory: Memory, x: Array, steps: Steps, time: Array) -> Memory:
     """Of the memory of each step's state, with the axes (states, steps)."""
-    rule, legal = team.rules[player].learner, team.game.legal_actions(player)
+    rule, legal = system.rules[player].learner, system.game.legal_actions(player)
 
     def one(state: Array, step: Steps) -> Memory:
         own, ahead = (jax.tree.map(lambda table, s=s: table[s], memory) for s in (state, step.following))
@@ -70,17 +70,17 @@ def _changes(team: Team, player: int, memory: Memory, x: Array, steps: Steps, ti
         )
 
     changes = jax.vmap(jax.vmap(one, (None, 0)))(jnp.arange(len(x), dtype=np.int32), steps)
-    return team.where_learning(player, changes, jax.tree.map(jnp.zeros_like, changes))
+    return system.where_learning(player, changes, jax.tree.map(jnp.zeros_like, changes))
 
 
-def diffusion(team: Team, memories: Memories, time: Array) -> tuple[Float[Array, "size size"], Bool[Array, ""]]:
+def diffusion(system: System, memories: Memories, time: Array) -> tuple[Float[Array, "size size"], Bool[Array, ""]]:
     """`D = E[ζ ζᵀ]`, with `ζ = u − F + h[s′] − h[s]`, for the moving parts of the memories as one vector.
 
     Also whether the mean update is the same from every first state.
     """
-    play, states = Play(team.game, policy := team.policy(memories)), team.game.num_states
+    play, states = Play(system.game, policy := system.policy(memories)), system.game.num_states
     steps = all_steps(play)
-    changes = [_changes(team, k, *pair, steps, time) for k, pair in enumerate(zip(memories, policy, strict=True))]
+    changes = [_changes(system, k, *pair, steps, time) for k, pair in enumerate(zip(memories, policy, strict=True))]
     parts = [part.reshape(*steps.chance.shape, -1) for part in jax.tree.leaves(changes)]
     # An update `u` touches only its own state's entries, so those are kept together here.
     u = jnp.concatenate(parts, -1)

@@ -22,9 +22,9 @@ from jaxmal.backend import Mode
 from jaxmal.dynamics.logits import WithLogits
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see
-from jaxmal.run.failures import RunError, Status, explanation, then
+from jaxmal.run.failures import RunError, Status, explanation, first_failure
 from jaxmal.run.starts import Start, StartLike, as_start, begin
-from jaxmal.run.team import Learners, Team
+from jaxmal.run.system import Learners, System
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,20 +46,20 @@ class StationaryFluctuations:
 
 
 @compiled
-def _linearised(team: Team, searched: Team, guess: Start) -> tuple[Any, ...]:
+def _linearised(system: System, searched: System, guess: Start) -> tuple[Any, ...]:
     memories, status = begin(searched, guess, 0.0)
     memories, found = root_near(searched, memories, Mode.PLAIN)
     pairs = zip(searched.at(0.0).rules, memories, strict=True)
     memories = tuple(rule.inner(memory) if isinstance(rule, WithLogits) else memory for rule, memory in pairs)
-    chart = Chart(team, memories)
-    noise, ergodic = diffusion(chart.team, memories, chart.origin[0] * 0)
+    chart = Chart(system, memories)
+    noise, ergodic = diffusion(chart.system, memories, chart.origin[0] * 0)
 
     def seen(y: Array) -> tuple[Array, Array]:
-        return chart.velocity(y), ravel_pytree(chart.team.observed(chart.memories(y)))[0]
+        return chart.velocity(y), ravel_pytree(chart.system.observed(chart.memories(y)))[0]
 
-    status = then(status, (found, Status.NO_REST_POINT), (ergodic, Status.REDUCIBLE))
+    status = first_failure(status, (found, Status.NO_REST_POINT), (ergodic, Status.REDUCIBLE))
     slopes = value_and_jacobian(seen, chart.origin)[1]
-    return chart.team.observed(memories), *slopes, noise, (chart.alive, chart.simplex_numbers()), status
+    return chart.system.observed(memories), *slopes, noise, (chart.alive, chart.simplex_numbers()), status
 
 
 @in_float64
@@ -78,19 +78,19 @@ def stationary_fluctuations(learner: Learners, game: Game, guess: StartLike) -> 
         >>> print(f"{jm.stationary_fluctuations(learner, game, [jm.QValues([0, 0])] * 2).std[0][0]:.3f}")
         0.071
     """
-    team = mean_fields(learner, game, "stationary_fluctuations")
-    autonomous(team.rules, game, "stationary_fluctuations", False)
+    system = mean_fields(learner, game, "stationary_fluctuations")
+    autonomous(system.rules, game, "stationary_fluctuations", False)
     mean, jacobian, view, noise, simplices, status = _linearised(
-        team, with_memories_read(team), as_start(team, guess, "guess")
+        system, with_memories_read(system), as_start(system, guess, "guess")
     )
     if status:
         raise RunError(explanation(status))
     # A direction that changes neither the motion nor what is seen, such as a constant added to logits, is left out.
-    basis, pace = tangent_basis(*simplices), abs(jacobian).max() or 1
-    idle = null_space(np.vstack([jacobian / pace, view]) @ basis, 1e-13)
+    basis, rate_scale = tangent_basis(*simplices), abs(jacobian).max() or 1
+    idle = null_space(np.vstack([jacobian / rate_scale, view]) @ basis, 1e-13)
     basis = basis @ null_space(idle.T) if idle.size else basis
     jacobian, view, noise = basis.T @ jacobian @ basis, view @ basis, basis.T @ noise @ basis
-    if (growth := np.linalg.eigvals(jacobian).real.max(initial=-np.inf)) > -1e-12 * pace:
+    if (growth := np.linalg.eigvals(jacobian).real.max(initial=-np.inf)) > -1e-12 * rate_scale:
         raise ValueError(
             f"The rest point near guess is not stable: an eigenvalue has the real part {growth:.2g}. So the spread "
             "around it never settles. rest_points lists the stable ones."

@@ -26,7 +26,7 @@ _MOST_STEPS = 5000
 _MOST_IN_LANES = 64
 
 
-class System(NamedTuple):
+class Conditions(NamedTuple):
     """Unknowns form a table with a row per state: all players' `u`, then their values."""
 
     game: Game  # With centred rewards.
@@ -81,57 +81,57 @@ class System(NamedTuple):
         )
 
 
-def _from_guess(system: System, guess: Float[Array, " unknowns"], keep_support: Array) -> tuple[Policy, Array]:
+def _from_guess(conditions: Conditions, guess: Float[Array, " unknowns"], keep_support: Array) -> tuple[Policy, Array]:
     def equations(point: Array) -> Array:
-        return system.equations(point, signs=jnp.where(jnp.where(keep_support, guess, point) > 0, 1, -1))
+        return conditions.equations(point, signs=jnp.where(jnp.where(keep_support, guess, point) > 0, 1, -1))
 
     root = approach_root(equations, guess, 20)
-    return system.policy(root.point), abs(jnp.diagonal(jax.scipy.linalg.lu_factor(root.jacobian)[0])).min() < 1e-6
+    return conditions.policy(root.point), abs(jnp.diagonal(jax.scipy.linalg.lu_factor(root.jacobian)[0])).min() < 1e-6
 
 
 _from_large_guess = on_xla(_from_guess)
 
 
-def from_guesses(system: System, guesses: np.ndarray, keep_support: np.ndarray) -> tuple[Rows, np.ndarray]:
+def from_guesses(conditions: Conditions, guesses: np.ndarray, keep_support: np.ndarray) -> tuple[Rows, np.ndarray]:
     """Candidates, and whether the equations are singular there. It finds unstable equilibria too, from nearby."""
     if guesses.shape[1] <= _MOST_IN_LANES:
-        return for_rows(_from_guess, (system,), guesses, keep_support)
-    found = [_from_large_guess(system, *pair) for pair in zip(guesses, keep_support, strict=True)]
+        return for_rows(_from_guess, (conditions,), guesses, keep_support)
+    found = [_from_large_guess(conditions, *pair) for pair in zip(guesses, keep_support, strict=True)]
     return jax.tree.map(lambda *parts: np.stack(parts), *found)
 
 
 @on_xla
-def _linearised(system: System, point: Array) -> tuple[Array, Array]:
-    return system.jacobian(point, jnp.zeros(()), jnp.ones(system.shape))[:, :-1], system.equations(point)
+def _linearised(conditions: Conditions, point: Array) -> tuple[Array, Array]:
+    return conditions.jacobian(point, jnp.zeros(()), jnp.ones(conditions.shape))[:, :-1], conditions.equations(point)
 
 
-def refined(system: System, point: np.ndarray) -> np.ndarray:
+def refined(conditions: Conditions, point: np.ndarray) -> np.ndarray:
     """After Newton's steps. Patient players make the equations so ill-conditioned that normal equations lose them."""
     for _ in range(6):
-        if np.isfinite((linear := jax.device_get(_linearised(system, point)))[0]).all():
+        if np.isfinite((linear := jax.device_get(_linearised(conditions, point)))[0]).all():
             point = point - scipy.linalg.lstsq(*linear, 1e-14, lapack_driver="gelsy")[0]
     return point
 
 
 @on_xla
-def along_curve(system: System, prior: Float[Array, "states width"]) -> Float[Array, " unknowns"]:
+def along_curve(conditions: Conditions, prior: Float[Array, "states width"]) -> Float[Array, " unknowns"]:
     """The end of the curve that starts at a random `prior`. In almost any game it lies next to an equilibrium."""
-    game = system.game
-    shares = [normalise(game.legal_actions(k) * x) for k, x in enumerate(system.by_player(prior)[:-1])]
+    game = conditions.game
+    shares = [normalise(game.legal_actions(k) * x) for k, x in enumerate(conditions.by_player(prior)[:-1])]
     ones = jnp.ones((game.num_states, game.num_players))
     prior = jnp.concatenate([*shares, ones], -1)
     # At t = 1 the policy is the prior, and each shortfall and value is 1.
     start = jnp.append(jnp.concatenate([*(x - 1 for x in shares), ones], -1), 1)
 
     def equations(point: Array) -> Array:
-        return system.equations(point[:-1], point[-1], prior)
+        return conditions.equations(point[:-1], point[-1], prior)
 
     def advance(state: Any) -> Any:
         point, tangent, length, count = state
         # Aim no further than a tenth of the way that is left.
         length = jnp.where(tangent[-1] < 0, jnp.minimum(length, -0.9 * point[-1] / tangent[-1]), length)
         step = step_along(
-            equations, point, tangent, length, lambda point: system.jacobian(point[:-1], point[-1], prior)
+            equations, point, tangent, length, lambda point: conditions.jacobian(point[:-1], point[-1], prior)
         )
         keep = (step.sound | (count == 0)) & (step.point[-1] > 0)
         length = jnp.where(keep, jnp.maximum(length, 0.1 * (count == 0)) / jnp.clip(step.strain, 0.4, 2), length / 2)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxmal.analysis.equilibria.complementarity import System, along_curve, from_guesses, refined
+from jaxmal.analysis.equilibria.complementarity import Conditions, along_curve, from_guesses, refined
 from jaxmal.analysis.equilibria.regret import regret_of_rows, rounding, values_per_step
 from jaxmal.analysis.equilibria.vertices import extreme_equilibria, extreme_symmetric_equilibria, resolved
 from jaxmal.analysis.faces import count_faces, faces, legal_masks, random_on
@@ -179,8 +179,8 @@ def _discounts(game: Game) -> np.ndarray:
 
 
 def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilibria:
-    system = System(compiled(type(game).centred)(game), _discounts(game))
-    size = math.prod(system.shape)
+    conditions = Conditions(compiled(type(game).centred)(game), _discounts(game))
+    size = math.prod(conditions.shape)
     if size > MAX_UNKNOWNS:
         raise TooLargeError(
             f"game has {size:,} probabilities and values to solve for, but the limit is {MAX_UNKNOWNS:,}."
@@ -191,7 +191,7 @@ def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilib
     starts = starts or (
         min(20 * size**2, 2**25 // size**3 + 64) if game.num_states == 1 else 2**15 // size**2 * (size <= 32)
     )
-    solve = functools.partial(from_guesses, system)
+    solve = functools.partial(from_guesses, conditions)
     found = [solve(*_guesses(game, starts, rng))] if starts else []
     if game.num_states == 1 or _pure_policies(game) <= 2**8:
         pure = _pure(game)
@@ -201,8 +201,8 @@ def _search(game: Game, starts: int | None, rng: np.random.Generator) -> Equilib
 
     def ends() -> Iterator[np.ndarray]:
         for _ in range(_MOST_CURVES):
-            yield (end := np.asarray(along_curve(system, 0.5 + rng.random(system.shape))))
-            yield refined(system, end)
+            yield (end := np.asarray(along_curve(conditions, 0.5 + rng.random(conditions.shape))))
+            yield refined(conditions, end)
 
     for end in ends():
         scored.append(_scored(game, *solve(end[None], np.zeros(1, bool))))

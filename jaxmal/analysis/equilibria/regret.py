@@ -15,7 +15,7 @@ from jaxmal.games.base import Game, Policy, PolicyLike
 from jaxmal.games.evaluation import evaluate
 from jaxmal.games.play import Play, by_player
 from jaxmal.games.policies import as_users_see, check_game
-from jaxmal.games.processes import gains_and_biases
+from jaxmal.games.returns import gains_and_biases
 
 _MOST_IMPROVEMENTS = 1000
 

@@ -21,7 +21,7 @@ from jaxmal.analysis.rest_points.stability import (
 from jaxmal.analysis.roots import OnCurve, step_along, value_and_jacobian
 from jaxmal.analysis.rows import bisect, take
 from jaxmal.core.fingerprints import Traced
-from jaxmal.run.team import Memories
+from jaxmal.run.system import Memories
 
 _LONGEST_STEP = 0.04
 _MOST_POINTS = 50_000
@@ -35,7 +35,7 @@ def advance_along(
     constants: Any,
     bounds: Array,
     anchor: Memories,
-    pace: Array,
+    rate_scale: Array,
     point: Array,
     direction: Array,
     length: Array,
@@ -51,7 +51,7 @@ def advance_along(
 
     def equations(point: Array) -> Array:
         chart, y = located(point)
-        return chart.imbalance(y, pace) * chart.units / units
+        return chart.imbalance(y, rate_scale) * chart.units / units
 
     units = chart_at(0.0).units
     step = step_along(equations, point, direction, length)
@@ -96,8 +96,8 @@ class Tracker:
 
     def explore(self) -> None:
         while self.seeds:
-            anchor, pace, point, direction, length = self.seeds.pop(0)
-            setting = anchor, pace
+            anchor, rate_scale, point, direction, length = self.seeds.pop(0)
+            setting = anchor, rate_scale
             # A first, rough step finds the curve's tangent; a second confirms the point.
             first = self.step(setting, point, direction, length)
             first = self.step(setting, first.curve.point, first.curve.tangent, 0)
@@ -185,21 +185,27 @@ class Tracker:
         return at
 
     def _queue_side_branches(self, setting: Any, at: BranchPoint, tangent: np.ndarray) -> None:
-        (anchor, pace), here = setting, at.linearisation
-        invading = here.alive & ~here.on_face & (abs(here.change) < 1e-5 * here.pace)
+        (anchor, rate_scale), here = setting, at.linearisation
+        invading = here.alive & ~here.on_face & (abs(here.change) < 1e-5 * here.rate_scale)
         if invading.any():
             # Actions that start to grow here lead into a larger face, alone or together.
             for entering in [*np.eye(len(invading), dtype=bool)[invading], invading]:
                 point = np.where(np.append(entering, False), np.arcsinh(np.log(1e-4)), at.curve.point)
                 self.seeds.append(
-                    (self._widen(anchor, entering), pace, point, np.append(entering, 0) / np.sqrt(entering.sum()), 0)
+                    (
+                        self._widen(anchor, entering),
+                        rate_scale,
+                        point,
+                        np.append(entering, 0) / np.sqrt(entering.sum()),
+                        0,
+                    )
                 )
             return
         _, sizes, rows = np.linalg.svd(
             np.vstack([self.step(setting, at.curve.point, tangent, 0).curve.jacobian, tangent])
         )
         for direction in rows[sizes < max(1e-4, 2 * sizes[-1])]:
-            self.seeds += [(anchor, pace, at.curve.point, sign * direction, 0.02) for sign in (1, -1)]
+            self.seeds += [(anchor, rate_scale, at.curve.point, sign * direction, 0.02) for sign in (1, -1)]
 
 
 def _leaves_face(point: BranchPoint) -> bool:

@@ -22,7 +22,7 @@ from jaxmal.analysis.tables import counted, policy_columns, studied, table
 from jaxmal.core.fingerprints import Traced
 from jaxmal.games.policies import as_users_see
 from jaxmal.run.starts import StartLike
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.system import Memories, System
 from jaxmal.run.trajectory import Labels
 
 
@@ -65,14 +65,14 @@ class Continuation:
 
 
 @compiled
-def _compressed(team: Team, anchor: Memories, y: Array) -> Array:
-    chart = Chart(team, anchor)
+def _compressed(system: System, anchor: Memories, y: Array) -> Array:
+    chart = Chart(system, anchor)
     return jnp.where(chart.in_logs, jnp.arcsinh(y), y / chart.units)
 
 
 @compiled
-def _widened(team: Team, anchor: Memories, entering: Array) -> Memories:
-    return Chart(team, anchor).widened(entering)
+def _widened(system: System, anchor: Memories, entering: Array) -> Memories:
+    return Chart(system, anchor).widened(entering)
 
 
 @in_float64
@@ -107,28 +107,29 @@ def continuation(
     if ends.shape != (2,) or not np.isfinite(ends).all() or ends[0] == ends[1]:
         raise ValueError(f"bounds is {bounds!r:.60}, but needs to be two different finite numbers.")
 
-    def team_at(parameter: Any) -> Any:
+    def system_at(parameter: Any) -> Any:
         dynamics, game = widened(tuple(problem(parameter)))
         return autonomous(dynamics, game, "continuation", discrete, roots=True)
 
-    family, constants = Traced.of(lambda parameter: team_at(parameter).prepared(), ends[0], lifts=lambda _: True)
+    family, constants = Traced.of(lambda parameter: system_at(parameter).prepared(), ends[0], lifts=lambda _: True)
     advance = functools.partial(advance_along, family, constants, ends)
-    teams = {
-        share: prepared(team_at(jax.device_put(ends[0] + share * (ends[1] - ends[0])))) for share in (0.0, 1.0, 0.4817)
+    systems = {
+        share: prepared(system_at(jax.device_put(ends[0] + share * (ends[1] - ends[0]))))
+        for share in (0.0, 1.0, 0.4817)
     }
-    tracker = Tracker(advance, functools.partial(_widened, teams[0.0]), as_map := teams[0.0].discrete)
+    tracker = Tracker(advance, functools.partial(_widened, systems[0.0]), as_map := systems[0.0].discrete)
     sliding, unit = (
         Tracker(functools.partial(advance_on_tie, family, constants, ends), lambda pair, _: pair, False),
         0.0,
     )
-    for share, team in teams.items():
-        found = search(team, base, interior, None, 0)
+    for share, system in systems.items():
+        found = search(system, base, interior, None, 0)
         for row in np.flatnonzero(~found.continuum):
             anchor, here = take((found.anchors, found.linearisation), row)
             if not np.isinf(growth_across(here)).any():
-                point = np.append(_compressed(teams[0.0], anchor, here.y), share)
-                tracker.seeds.append((anchor, float(here.pace), point, np.eye(len(point))[-1], 0))
-        if (points := symmetric_sliding_points(team)) is not None:
+                point = np.append(_compressed(systems[0.0], anchor, here.y), share)
+                tracker.seeds.append((anchor, float(here.rate_scale), point, np.eye(len(point))[-1], 0))
+        if (points := symmetric_sliding_points(system)) is not None:
             unit = unit or float(abs(points.q).max(initial=0))
             for q, weight, pair in zip(*points[1:], strict=True):
                 point = np.append(q / (unit or 1), [weight, share])
@@ -136,7 +137,7 @@ def continuation(
     tracker.explore()
     sliding.explore()
 
-    game = teams[0.0].game
+    game = systems[0.0].game
 
     def gathered(points: list[BranchPoint]) -> tuple[np.ndarray, Any, Any]:
         parameter = ends[0] + np.array([point.curve.point[-1] for point in points]) * (ends[1] - ends[0])

@@ -1,7 +1,7 @@
 """Rest points of any model."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,10 @@ from jaxmal.backend import Mode, run_batch
 from jaxmal.core.axes import overlay
 from jaxmal.games.base import Game
 from jaxmal.games.policies import as_users_see
-from jaxmal.run.failures import Run, Status, then
+from jaxmal.run.failures import Run, Status, first_failure
 from jaxmal.run.saving import Problem
 from jaxmal.run.starts import StartLike, as_start, begin
-from jaxmal.run.team import Memories, Models, Team
+from jaxmal.run.system import Memories, Models, System
 from jaxmal.run.trajectory import Labels, QValues
 
 
@@ -90,38 +90,42 @@ def find_rest_point(dynamics: Models, game: Game, guess: StartLike, *, throw: bo
         >>> print(f"{jm.find_rest_point(model, game, ([0.6, 0.4], [0.6, 0.4]))[0][0]:.3f}")
         0.667
     """
-    team = autonomous(dynamics, game, "find_rest_point", False, batched=True, roots=True)
-    arrays = run_batch(_Root(), Problem(team, as_start(team, guess, "guess"), None, None), throw=throw)[0]
-    return tuple(QValues(array) if rule.keeps_q else array for rule, array in zip(team.rules, arrays, strict=True))
+    system = autonomous(dynamics, game, "find_rest_point", False, batched=True, roots=True)
+    arrays = run_batch(_Root(), Problem(system, as_start(system, guess, "guess"), None, None), throw=throw)[0]
+    return tuple(QValues(array) if rule.keeps_q else array for rule, array in zip(system.rules, arrays, strict=True))
 
 
-def root_near(team: Team, memories: Memories, mode: Mode) -> tuple[Memories, Array]:
+def root_near(system: System, memories: Memories, mode: Mode) -> tuple[Memories, Array]:
     """Also whether one was found."""
-    chart = Chart(*jax.lax.stop_gradient((team, memories)))
+    chart = Chart(*jax.lax.stop_gradient((system, memories)))
 
     def phase(state: Any, iterations: Array) -> Any:
-        y, pace = state
-        root = chart.approach_rest(y, jnp.where(pace > 0, pace, 1), iterations)
-        return (root.polished() * chart.units, jnp.maximum(pace, chart.pace(*root.carried))), root
+        y, rate_scale = state
+        root = chart.approach_rest(y, jnp.where(rate_scale > 0, rate_scale, 1), iterations)
+        return (root.polished() * chart.units, jnp.maximum(rate_scale, chart.rate_scale(*root.carried))), root
 
-    # One compiled loop measures the pace, searches, and checks the polished root.
-    (_, pace), roots = jax.lax.scan(phase, (chart.origin, jnp.zeros(())), jnp.array([0, 200, 0]))
+    # One compiled loop measures the rate scale, searches, and checks the polished root.
+    (_, rate_scale), roots = jax.lax.scan(phase, (chart.origin, jnp.zeros(())), jnp.array([0, 200, 0]))
     root = take(roots, -1)
     found = root.is_root() & chart.is_consistent(root.point * chart.units)
-    point, chart = root.point, Chart(team, memories)
+    point, chart = root.point, Chart(system, memories)
     if mode != Mode.PLAIN:
-        point = implicit(lambda u: chart.imbalance(u * chart.units, pace), point)
+        point = implicit(lambda u: chart.imbalance(u * chart.units, rate_scale), point)
     return chart.memories(point * chart.units), found
 
 
 @dataclasses.dataclass(frozen=True)
 class _Root(Run):
+    has_throw: ClassVar[bool] = True
+
     def __call__(self, problem: Problem, mode: Mode) -> tuple[Any, Array]:
-        team = problem.prepared().team
-        memories, status = begin(team, problem.start, 0.0)
-        (memories, found), now = root_near(team, memories, mode), team.at(0.0)
+        system = problem.prepared().system
+        memories, status = begin(system, problem.start, 0.0)
+        (memories, found), now = root_near(system, memories, mode), system.at(0.0)
         policy = tuple(jnp.where(x < 0, 0, x) for x in now.policy(memories))
-        return as_users_see(team.game, overlay(now.q(memories), policy)), then(status, (found, Status.NO_REST_POINT))
+        return as_users_see(system.game, overlay(now.q(memories), policy)), first_failure(
+            status, (found, Status.NO_REST_POINT)
+        )
 
 
 @in_float64
@@ -155,12 +159,12 @@ def rest_points(
         >>> print(sorted(found.stability.tolist()))
         ['stable', 'stable', 'unstable']
     """
-    team = autonomous(dynamics, game, "rest_points", discrete, roots=True)
-    found = search(prepared(team), base, interior, starts, seed)
+    system = autonomous(dynamics, game, "rest_points", discrete, roots=True)
+    found = search(prepared(system), base, interior, starts, seed)
     points = [take(found.linearisation, row) for row in range(len(found.continuum))]
-    spectra = [spectrum(point, team.discrete) for point in points]
+    spectra = [spectrum(point, system.discrete) for point in points]
     policy, q, extra = found.linearisation.policy, found.linearisation.q, 0
-    if (sliding := symmetric_sliding_points(team)) is not None:
+    if (sliding := symmetric_sliding_points(system)) is not None:
         extra, players = len(sliding.share), game.num_players
         policy, q = joined((policy, q), ((sliding.policy,) * players, (sliding.q,) * players))
         spectra += [Spectrum(*np.full((3, sum(game.num_actions)), np.nan))] * extra
@@ -169,7 +173,7 @@ def rest_points(
         as_users_see(game, policy),
         as_users_see(game, q),
         stacked([each.values for each in spectra]),
-        stacked([each.multipliers for each in spectra], 1.0) if team.discrete else None,
+        stacked([each.multipliers for each in spectra], 1.0) if system.discrete else None,
         np.array([each.stability for each in spectra], str),
         nash,
         np.pad(found.continuum, (0, extra)),

@@ -11,6 +11,7 @@ from jaxmal.analysis.coordinates import Chart, jacobian_cost
 from jaxmal.analysis.equilibria.nash import nash_equilibria
 from jaxmal.analysis.equilibria.regret import payoff_ranges
 from jaxmal.analysis.faces import count_faces, faces
+from jaxmal.analysis.forward_runs import anchor
 from jaxmal.analysis.memories import holds_policy
 from jaxmal.analysis.programs import for_rows
 from jaxmal.analysis.rest_points.guesses import Guesser, Guesses
@@ -24,10 +25,9 @@ from jaxmal.analysis.rest_points.stability import (
     with_smoothness,
 )
 from jaxmal.analysis.rows import Rows, distinct, distinct_masks, flattened, joined, take
-from jaxmal.analysis.stretches import anchor
 from jaxmal.core.checks import TooLargeError, as_count
 from jaxmal.games.policies import with_state_axis
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.system import Memories, System
 
 MAX_FACES, MAX_PROFILES = 20_000, 2**17
 # The starts times the cost of a Jacobian. A game of 2×2 actions reaches it at about 40 states.
@@ -58,67 +58,69 @@ class _Roots(NamedTuple):
 
 
 def _descend(
-    team: Team, iterations: Array, damping: Array, memories: Memories, y: Array, mask: Any, pace: Array
+    system: System, iterations: Array, damping: Array, memories: Memories, y: Array, mask: Any, rate_scale: Array
 ) -> tuple[Linearisation, Array]:
     """Where a search ends, and whether that is a rest point. With no iterations it only linearises."""
-    chart = Chart(team, memories)
+    chart = Chart(system, memories)
     # A policy that is not in logarithms is held on its face here, where its field may have a kink.
     free = chart.by_part(lambda *_: 1.0, lambda player, _: mask[player] | (iterations == 0), lambda *_: 1.0)
-    root = chart.approach_rest(y, pace, iterations, free, damping)
+    root = chart.approach_rest(y, rate_scale, iterations, free, damping)
     y = root.point * chart.units
     return linearisation(chart, y, *root.carried), root.is_root() & chart.is_consistent(y)
 
 
-def _paces(points: Linearisation) -> np.ndarray:
+def _rate_scales(points: Linearisation) -> np.ndarray:
     """For each coordinate, that of its own simplex. A slow one's equations would be lost beside its normalisation."""
     sizes = points.on_face * (abs(points.jacobian * points.units[:, None]).max(-1) + abs(points.change)) / points.units
     own = np.where(points.simplices[:, :, None] == points.simplices[:, None], sizes[:, None], 0).max(-1)
-    return np.maximum(own, 1e-4 * points.pace[:, None])
+    return np.maximum(own, 1e-4 * points.rate_scale[:, None])
 
 
-def _roots(team: Team, guesses: Guesses, damping: float = _NEAR) -> tuple[_Roots, float]:
+def _roots(system: System, guesses: Guesses, damping: float = _NEAR) -> tuple[_Roots, float]:
     """Also the greatest rate of change among the guesses."""
-    anchors, y = for_rows(anchor, (team,), guesses.arrays)
+    anchors, y = for_rows(anchor, (system,), guesses.arrays)
 
-    def descend(rows: np.ndarray, y: np.ndarray, iterations: int = 0, pace: Any = 1.0) -> Any:
-        starts = take(anchors, rows), y, take(guesses.masks, rows), np.broadcast_to(pace, y.shape)
-        return for_rows(_descend, (team, iterations, damping), *starts)
+    def descend(rows: np.ndarray, y: np.ndarray, iterations: int = 0, rate_scale: Any = 1.0) -> Any:
+        starts = take(anchors, rows), y, take(guesses.masks, rows), np.broadcast_to(rate_scale, y.shape)
+        return for_rows(_descend, (system, iterations, damping), *starts)
 
     rows = np.arange(len(y))
     ends = first = descend(rows, y)[0]
-    for iterations in 20, 40:  # The pace near a root may be far from that at its guess.
-        ends = descend(rows, ends.y, iterations, _paces(ends))[0]
+    for iterations in 20, 40:  # The rate scale near a root may be far from that at its guess.
+        ends = descend(rows, ends.y, iterations, _rate_scales(ends))[0]
     # Rounding errors are as large as the field is steep anywhere.
-    ends, at_rest = descend(rows, ends.y, 0, np.maximum(first.pace, ends.pace)[:, None])
+    ends, at_rest = descend(rows, ends.y, 0, np.maximum(first.rate_scale, ends.rate_scale)[:, None])
     rows, ends = take((rows, ends), at_rest)
     points = with_smoothness(ends, *(descend(rows, ends.y + side * nudge(ends))[0] for side in (1, -1)))
-    pace = np.nan_to_num(first.pace * first.frequency.max(-1)).max(initial=0) or 1
-    return _Roots(take(anchors, rows), take(guesses.masks, rows), points), float(pace)
+    rate_scale = np.nan_to_num(first.rate_scale * first.frequency.max(-1)).max(initial=0) or 1
+    return _Roots(take(anchors, rows), take(guesses.masks, rows), points), float(rate_scale)
 
 
-def search(team: Team, base: Any, interior: bool, starts: int | None, seed: int) -> Found:
+def search(system: System, base: Any, interior: bool, starts: int | None, seed: int) -> Found:
     def choice(rule: Any) -> str:
         return "one" if rule.switches else "all" if interior or rule.keeps_q else "any"
 
-    guesser, game = Guesser(team, base, interior, seed), team.game
-    choices: Any = [[choice(rule) if each else "all" for each in team.learns(k)] for k, rule in enumerate(team.rules)]
+    guesser, game = Guesser(system, base, interior, seed), system.game
+    choices: Any = [
+        [choice(rule) if each else "all" for each in system.learns(k)] for k, rule in enumerate(system.rules)
+    ]
     starts = None if starts is None else as_count("starts", starts, most=MAX_PROFILES)
-    greedy = all(rule.switches or not team.learns(k).any() for k, rule in enumerate(team.rules))
+    greedy = all(rule.switches or not system.learns(k).any() for k, rule in enumerate(system.rules))
     if greedy and (listed := _among_profiles(guesser, choices, starts)):
         return listed
 
     masks = _faces_to_search(guesser, choices, starts)
-    roots, pace = _roots(team, guesser.at_random(masks), _FAR)
+    roots, rate_scale = _roots(system, guesser.at_random(masks), _FAR)
     # Wherever a run settles, the list has to hold that point. When play is cold, rest points lie near equilibria.
     simple = not game.has_states and game.num_players <= 2 and min(game.num_actions) <= 12
-    more, near = [guesser.after_runs(_spread_out(guesser), pace)], _near_equilibria(guesser) if simple else []
+    more, near = [guesser.after_runs(_spread_out(guesser), rate_scale)], _near_equilibria(guesser) if simple else []
     # Those guesses serve in two rounds, once with each damping.
     for count in range(_MORE_ROUNDS + 1):
         roots = joined(
-            roots, _roots(team, joined(*more, *near * (count < 3 - simple)), _FAR if count % 2 else _NEAR)[0]
+            roots, _roots(system, joined(*more, *near * (count < 3 - simple)), _FAR if count % 2 else _NEAR)[0]
         )
-        found = _distinct(team, roots)
-        if not (missing := _is_one_missing(team, found, interior)):
+        found = _distinct(system, roots)
+        if not (missing := _is_one_missing(system, found, interior)):
             break
         more = [guesser.at_random(masks), guesser.of_policies(_between(guesser, found.linearisation.policy))]
         near = near or _near_equilibria(guesser)
@@ -127,7 +129,7 @@ def search(team: Team, base: Any, interior: bool, starts: int | None, seed: int)
 
 def _faces_to_search(guesser: Guesser, choices: Any, starts: int | None) -> Rows:
     """One for each random start."""
-    team, cost = guesser.team, jacobian_cost(guesser.game)
+    system, cost = guesser.system, jacobian_cost(guesser.game)
     if (count := count_faces(guesser.legal, choices)) > MAX_FACES:
         raise ValueError(
             f"The policies have more than {MAX_FACES:,} faces or greedy profiles, which is the limit. Pass "
@@ -135,7 +137,7 @@ def _faces_to_search(guesser: Guesser, choices: Any, starts: int | None) -> Rows
         )
     every = faces(guesser.legal, choices)
     # A corner needs one start, and the largest face, which has the most room, gets extra.
-    pairs = zip(every, team.rules, strict=True)
+    pairs = zip(every, system.rules, strict=True)
     corner = np.all([(mask.sum(-1) == 1).all(-1) | rule.switches for mask, rule in pairs], 0)
     extra = 64 * (starts is None or count > 1) * (np.arange(count) == count - 1)
     repeats = np.where(corner, 1, (starts or int(np.clip(512 // count, 4, 128))) + extra)
@@ -159,7 +161,7 @@ def _spread_out(guesser: Guesser) -> Rows:
     """Random starts, half of them close to a corner."""
     arrays = guesser.at_random(guesser.faces_of(_random_corners(guesser, _RUNS), -1))
     pull = np.arange(_RUNS)[:, None, None] % 2 * 0.99
-    parts = zip(guesser.team.rules, arrays.arrays, _random_corners(guesser, _RUNS), guesser.learns, strict=True)
+    parts = zip(guesser.system.rules, arrays.arrays, _random_corners(guesser, _RUNS), guesser.learns, strict=True)
     return tuple(x if rule.keeps_q else x + learns * pull * (corner - x) for rule, x, corner, learns in parts)
 
 
@@ -179,7 +181,7 @@ def _between(guesser: Guesser, policy: Any) -> Rows:
 
 def _among_profiles(guesser: Guesser, choices: Any, starts: int | None) -> Found | None:
     """For greedy learners whose Q-values solve a linear system in each profile. It gives None for others."""
-    team, cost = guesser.team, jacobian_cost(guesser.game)
+    system, cost = guesser.system, jacobian_cost(guesser.game)
     # A profile takes one step, where a start takes many.
     most = max(_BEST_REPLY_ROUNDS * MAX_SEARCH_COST // cost, 2)
     complete = count_faces(guesser.legal, choices) <= min(most, MAX_PROFILES)
@@ -200,41 +202,41 @@ def _among_profiles(guesser: Guesser, choices: Any, starts: int | None) -> Found
         masks = tuple(np.where(guesser.rng.random((*new.shape[:2], 1)) < 0.5, new, old) for new, old in pairs)
     guesses = joined(*found)
     guesses = take(guesses, distinct_masks(flattened(guesses.masks))[0])
-    roots = _roots(team, guesses)[0]
+    roots = _roots(system, guesses)[0]
     # In a state that is never visited, any Q-values are at rest.
     visited = (roots.linearisation.frequency > 1e-100)[roots.linearisation.alive].all()
     complete = complete and visited and len(roots.masks[0]) == len(guesses.masks[0])
-    return _distinct(team, roots)._replace(complete=bool(complete))
+    return _distinct(system, roots)._replace(complete=bool(complete))
 
 
-def _is_one_missing(team: Team, found: Found, interior: bool) -> bool:
+def _is_one_missing(system: System, found: Found, interior: bool) -> bool:
     """If all are regular, the indices `sign det(−J)` of the points that no unused action can invade add up to 1."""
     points = [take(found.linearisation, row) for row in range(len(found.continuum))]
     # Otherwise the field may jump, or have rest points on faces that were not searched.
-    inward = all(rule.keeps_q or holds_policy(team, player) for player, rule in enumerate(team.rules))
-    if any(rule.switches for rule in team.rules) or found.continuum.any() or (interior and not inward):
+    inward = all(rule.keeps_q or holds_policy(system, player) for player, rule in enumerate(system.rules))
+    if any(rule.switches for rule in system.rules) or found.continuum.any() or (interior and not inward):
         return False
     total = 0
     for point in points:
         within, across = spectrum_within(point), growth_across(point)
         # A policy that is not in logarithms has its unused actions among its coordinates.
         unused = point.on_face & (point.simplices >= 0) & (abs(point.y) < 1e-9)
-        if not (np.append(across, np.diagonal(point.jacobian)[unused] / point.pace) > NEGLIGIBLE).any():
+        if not (np.append(across, np.diagonal(point.jacobian)[unused] / point.rate_scale) > NEGLIGIBLE).any():
             if not (point.smooth and (abs(np.append(within.relative, across)) > NEGLIGIBLE).all()):
                 return False
             total += (-1) ** within.rising
     return total != 1
 
 
-def _distinct(team: Team, roots: _Roots) -> Found:
+def _distinct(system: System, roots: _Roots) -> Found:
     """One of each isolated point, and one point of each face's continuum: if it can, one that nothing invades."""
     points = roots.linearisation
-    scale = max([*payoff_ranges(team.game), *(abs(q).max(initial=0) for q in jax.tree.leaves(points.q))])
+    scale = max([*payoff_ranges(system.game), *(abs(q).max(initial=0) for q in jax.tree.leaves(points.q))])
     where, masks = flattened([points.policy, jax.tree.map(lambda q: q / scale, points.q)]), flattened(roots.masks)
-    triples = zip(team.rules, roots.masks, points.policy, strict=True)
+    triples = zip(system.rules, roots.masks, points.policy, strict=True)
     smallest = flattened([np.where(mask & (not rule.keeps_q), x, 1) for rule, mask, x in triples]).min(-1)
     # Q-values have no face to run off, and a discount near 1 gives them eigenvalues near 0.
-    least = NEGLIGIBLE if all(rule.keeps_q for rule in team.rules) else 1e-5
+    least = NEGLIGIBLE if all(rule.keeps_q for rule in system.rules) else 1e-5
     first, face = distinct_masks(masks)
     kept, flags = [], []
     for number in np.lexsort([first, masks[first].sum(-1)]):
@@ -252,7 +254,7 @@ def _distinct(team: Team, roots: _Roots) -> Found:
         kept += regular + singular
         flags += [False] * len(regular) + [spread] * len(singular)
     # Where the policy is not in logarithms, a search in one face can end in a smaller one.
-    direct = any(holds_policy(team, player) for player in range(len(team.rules)))
+    direct = any(holds_policy(system, player) for player in range(len(system.rules)))
     rows = distinct(where[kept], 1e-7)[0] if direct else np.arange(len(kept))
     chosen = np.array(kept, int)[rows]
     return Found(take(roots.anchors, chosen), take(points, chosen), np.array(flags, bool)[rows])

@@ -15,48 +15,52 @@ from jaxmal.analysis.roots import Vector, approach_root, step_along
 from jaxmal.analysis.rows import distinct, take
 from jaxmal.core.fingerprints import Traced
 from jaxmal.games.replies import is_symmetric, reward_scales
-from jaxmal.run.team import Team
+from jaxmal.run.system import System
 
 _GUESSES = np.array([0.003, 0.03, 0.2, 0.4, 0.6, 0.8, 0.97, 0.997])
 
 
-def _is_symmetric(team: Team) -> bool:
+def _is_symmetric(system: System) -> bool:
     """Whether the players have one rule and face the same payoffs whenever the others play alike."""
-    game = team.game
-    if game.num_states > 1 or game.hides_state or len(set(game.num_actions)) > 1 or not eqx.tree_equal(*team.rules):
+    game = system.game
+    if game.num_states > 1 or game.hides_state or len(set(game.num_actions)) > 1 or not eqx.tree_equal(*system.rules):
         return False
     return is_symmetric(game)
 
 
-def _on_tie(team: Team, pair: Array, unit: Array, unknowns: Vector) -> tuple[Vector, Array, Array]:
+def _on_tie(system: System, pair: Array, unit: Array, unknowns: Vector) -> tuple[Vector, Array, Array]:
     """The unknowns are the Q-values in `unit`s, and the share of time for which the pair's first action is greedy.
 
     It gives the equations of rest, whether that pair leads with a share between 0 and 1, and the mean policy.
     """
-    team, (q, share) = team.at(0.0), (unknowns[:-1], unknowns[-1])
-    rule, players, weights = team.rules[0], team.game.num_players, jnp.array([share, 1 - share])
+    system, (q, share) = system.at(0.0), (unknowns[:-1], unknowns[-1])
+    rule, players, weights = system.rules[0], system.game.num_players, jnp.array([share, 1 - share])
 
     def memories(q: Array) -> Any:
         return (jax.vmap(rule.init)(q[None]),) * players
 
     def rates(q: Array) -> Array:
-        return jax.vmap(lambda x: rule.q_values(team.motion(memories(q * unit), 0.0, (x,) * players)[0])[0])(policies)
+        return jax.vmap(lambda x: rule.q_values(system.motion(memories(q * unit), 0.0, (x,) * players)[0])[0])(policies)
 
-    policies = jax.vmap(lambda action: team.policy(memories(jax.nn.one_hot(action, len(q))))[0])(pair)
-    pace = abs(rates(jnp.ones_like(q)) - rates(jnp.zeros_like(q))).max()
+    policies = jax.vmap(lambda action: system.policy(memories(jax.nn.one_hot(action, len(q))))[0])(pair)
+    rate_scale = abs(rates(jnp.ones_like(q)) - rates(jnp.zeros_like(q))).max()
     valid = (share > 1e-9) & (share < 1 - 1e-9) & (q[pair[0]] > q.max() - 1e-9)
-    return jnp.append(weights @ rates(q) / pace, q[pair[0]] - q[pair[1]]), valid, jnp.tensordot(weights, policies, 1)
+    return (
+        jnp.append(weights @ rates(q) / rate_scale, q[pair[0]] - q[pair[1]]),
+        valid,
+        jnp.tensordot(weights, policies, 1),
+    )
 
 
-def _solve(team: Team, pair: Array, share: Array) -> Any:
-    unit = reward_scales(team.game)[0]
+def _solve(system: System, pair: Array, share: Array) -> Any:
+    unit = reward_scales(system.game)[0]
 
     def equations(unknowns: Vector) -> Vector:
-        return _on_tie(team, pair, unit, unknowns)[0]
+        return _on_tie(system, pair, unit, unknowns)[0]
 
-    q = approach_root(lambda q: equations(jnp.append(q, share))[:-1], jnp.zeros(team.game.num_actions[0])).point
+    q = approach_root(lambda q: equations(jnp.append(q, share))[:-1], jnp.zeros(system.game.num_actions[0])).point
     root = approach_root(equations, jnp.append(q, share))
-    _, valid, policy = _on_tie(team, pair, unit, root.point)
+    _, valid, policy = _on_tie(system, pair, unit, root.point)
     return valid & root.is_root(), policy, unit * root.point[None, :-1], root.point[-1]
 
 
@@ -69,13 +73,13 @@ class SlidingPoints(NamedTuple):
     pair: np.ndarray
 
 
-def symmetric_sliding_points(team: Team) -> SlidingPoints | None:
+def symmetric_sliding_points(system: System) -> SlidingPoints | None:
     """None if the model is not of that kind."""
-    rule, pairs = team.rules[0], np.array(list(itertools.combinations(range(team.game.num_actions[0]), 2)))
-    if not (rule.switches and rule.keeps_q and len(pairs) and _is_symmetric(team)):
+    rule, pairs = system.rules[0], np.array(list(itertools.combinations(range(system.game.num_actions[0]), 2)))
+    if not (rule.switches and rule.keeps_q and len(pairs) and _is_symmetric(system)):
         return None
     pairs, shares = np.repeat(pairs, len(_GUESSES), 0), np.tile(_GUESSES, len(pairs))
-    valid, policy, q, shares = for_rows(_solve, (team,), pairs, shares)
+    valid, policy, q, shares = for_rows(_solve, (system,), pairs, shares)
     found = take(SlidingPoints(policy, q, shares, pairs), valid)
     return take(found, distinct(found.policy[:, 0], 1e-6)[0])
 

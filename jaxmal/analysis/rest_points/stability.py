@@ -13,7 +13,7 @@ from jaxmal.analysis.roots import Vector
 from jaxmal.games.base import Policy
 from jaxmal.run.trajectory import QTables
 
-# Relative to the model's pace, a smaller eigenvalue counts as 0.
+# Relative to the model's rate scale, a smaller eigenvalue counts as 0.
 NEGLIGIBLE = 1e-8
 # Entries that are updated this much more rarely than others have a time scale of their own.
 _RARE = 1e-5
@@ -33,16 +33,16 @@ class Linearisation(NamedTuple):
     on_face: Any
     simplices: Any
     units: Any
-    pace: Any
+    rate_scale: Any
     smooth: Any = None
 
 
 def linearisation(chart: Chart, y: Vector, change: Vector, jacobian: Array) -> Linearisation:
     memories, simplices = chart.memories(y), chart.simplex_numbers()
-    seen = jax.jacfwd(lambda y: jnp.concatenate([x.ravel() for x in chart.team.observed(chart.memories(y))]))(y)
+    seen = jax.jacfwd(lambda y: jnp.concatenate([x.ravel() for x in chart.system.observed(chart.memories(y))]))(y)
     return Linearisation(
         tuple(jnp.maximum(x, 0) for x in chart.policy(memories)),
-        chart.team.q(memories),
+        chart.system.q(memories),
         y,
         chart.factors(y)[0],
         change,
@@ -52,7 +52,7 @@ def linearisation(chart: Chart, y: Vector, change: Vector, jacobian: Array) -> L
         chart.on_face,
         simplices,
         chart.units,
-        chart.pace(change, jacobian),
+        chart.rate_scale(change, jacobian),
     )
 
 
@@ -66,11 +66,11 @@ def with_smoothness(here: Linearisation, ahead: Linearisation, behind: Linearisa
     forth, back = ((side.jacobian * nudge(here)[..., None, :]).sum(-1) for side in (ahead, behind))
     # A jump is far larger than the nudge, and the changes may have large rounding errors.
     bend = abs(forth - back) + 1e-4 * abs(ahead.change - behind.change - forth - back)
-    return here._replace(smooth=(here.on_face * bend <= 1e-11 * here.pace[..., None] * here.units).all(-1))
+    return here._replace(smooth=(here.on_face * bend <= 1e-11 * here.rate_scale[..., None] * here.units).all(-1))
 
 
 class Spectrum(NamedTuple):
-    """Eigenvalues by falling real part, and the same in units of the pace of the entries that they belong to.
+    """Eigenvalues by falling real part, and the same in units of the rate scale of the entries that they belong to.
 
     For a map, `relative` is about the logarithms of its `multipliers`, so that the same signs mean the same.
     """
@@ -126,26 +126,30 @@ def graded_spectrum(frequency: np.ndarray, jacobian: np.ndarray) -> Spectrum:
 def spectrum_within(point: Linearisation) -> Spectrum:
     """Along the face. In logarithms it is the same as in probabilities, and better conditioned."""
     basis, idle = tangent_basis(point.on_face, point.simplices), 0
-    values, relative, _ = graded_spectrum(point.frequency @ basis**2, basis.T @ point.jacobian @ basis / point.pace)
+    values, relative, _ = graded_spectrum(
+        point.frequency @ basis**2, basis.T @ point.jacobian @ basis / point.rate_scale
+    )
     if (point.simplices < 0).any():
         # A direction that changes neither the motion nor the policy, such as a constant added to logits, is no mode.
-        idle = null_space(np.vstack([point.jacobian @ basis / point.pace, point.visible @ basis]), 1e-13).shape[1]
+        idle = null_space(np.vstack([point.jacobian @ basis / point.rate_scale, point.visible @ basis]), 1e-13).shape[1]
     kept = np.argsort(abs(relative))[idle:]
-    return Spectrum(values[kept] * point.pace, relative[kept])
+    return Spectrum(values[kept] * point.rate_scale, relative[kept])
 
 
 def growth_across(point: Linearisation) -> np.ndarray:
-    """Each unused action's growth when it is updated, in units of the pace. An entropy term makes it infinite."""
+    """Each unused action's growth when it is updated, in units of the rate scale. An entropy term makes it infinite."""
     unused = point.alive & ~point.on_face
     pull = np.diagonal(point.jacobian)[unused]
-    return np.where(abs(pull) < 1e-12 * point.pace, point.change[unused] / point.pace, np.copysign(np.inf, -pull))
+    return np.where(
+        abs(pull) < 1e-12 * point.rate_scale, point.change[unused] / point.rate_scale, np.copysign(np.inf, -pull)
+    )
 
 
 def spectrum(point: Linearisation, discrete: bool) -> Spectrum:
     """On the simplices' tangent space; NaN at a kink."""
     frequency, within = point.frequency[point.alive & ~point.on_face], spectrum_within(point)
     across = np.where(frequency > 0, growth_across(point), 0)
-    rates, within = frequency * point.pace * across, within.of_map() if discrete else within
+    rates, within = frequency * point.rate_scale * across, within.of_map() if discrete else within
     values, relative = np.append(within.values, rates), np.append(within.relative, across)
     order, kink = np.argsort(values)[::-1], 0 if point.smooth else np.nan
     with np.errstate(over="ignore"):

@@ -17,14 +17,10 @@ from jaxmal.backend.compiler.definitions import DEFINITIONS
 from jaxmal.backend.compiler.instructions import BOOL, INT32, UnsupportedError
 from jaxmal.core.arrays import WITHOUT_NAN
 from jaxmal.core.axes import Shape
+from jaxmal.core.dataflow import CALLS, scan_operands
 
 # The name of a scope whose comparison `done < total` tells how far a run has come.
 PROGRESS = "jaxmal_progress"
-_CALLS = {
-    **dict.fromkeys(["jit", "remat2"], "jaxpr"),
-    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"], "call_jaxpr"),
-    "custom_vmap_call": "call",
-}
 _IDENTITIES = {"copy", "device_put", "name", "optimization_barrier", "stop_gradient"}
 
 
@@ -120,8 +116,8 @@ class Translation:
             raise UnsupportedError(f"its primitive {name} has a side effect")
         if name in _IDENTITIES or (name == "convert_element_type" and inputs[0].dtype == types[0].dtype):
             return inputs
-        if name in _CALLS:
-            return self._call(params[_CALLS[name]], inputs)
+        if name in CALLS:
+            return self._call(params[CALLS[name]], inputs)
         if name in DEFINITIONS:
             with jax.enable_x64(True):  # The operands' types are settled, and must not be narrowed.
                 shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs]
@@ -175,8 +171,7 @@ class Translation:
     def _scan(
         self, inputs: list[Variable], types: list[Any], *, jaxpr: Any, length: int, reverse: bool, **more: Any
     ) -> Any:
-        counts = list(map(len, more["ft_in"].unpack())) if "ft_in" in more else (more["num_consts"], more["num_carry"])
-        constants, carried, scanned = inputs[: counts[0]], inputs[counts[0] :][: counts[1]], inputs[sum(counts[:2]) :]
+        constants, carried, scanned = scan_operands(inputs, more)
         initial = [*carried, *map(self._empty, types[len(carried) :])]
         if length == 0:
             return initial

@@ -10,11 +10,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from jaxmal.core.arrays import Logits, is_logits
-from jaxmal.core.axes import is_none, overlay, record
+from jaxmal.core.axes import is_none, overlay, pytree
 from jaxmal.dynamics.base import Model
 from jaxmal.games.replies import reward_scales
 from jaxmal.learners.rule import over_rows
-from jaxmal.run.team import Memories, Team, like, motion_at
+from jaxmal.run.system import Memories, System, like, motion_at
 
 Point = Float[Array, " coordinates"]
 
@@ -25,7 +25,7 @@ class Limits(NamedTuple):
     max_steps: Int[Any, ""]
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Flow:
     """Only the parts of the memories that move are coordinates.
@@ -33,7 +33,7 @@ class Flow:
     Its own time runs upwards from 0, so that a late start costs it no digits.
     """
 
-    team: Team
+    system: System
     fixed: Memories
     origin: Array
     direction: Any
@@ -41,12 +41,14 @@ class Flow:
     unravel: Callable[[Point], Memories] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, team: Team, memories: Memories, origin: Array, direction: Any, limits: Limits) -> tuple[Self, Point]:
+    def of(
+        cls, system: System, memories: Memories, origin: Array, direction: Any, limits: Limits
+    ) -> tuple[Self, Point]:
         """Also the start."""
-        moving = like(jax.eval_shape(motion_at, team, memories, origin), memories)
+        moving = like(jax.eval_shape(motion_at, system, memories, origin), memories)
         y, unravel = ravel_pytree(moving)
         fixed = jax.tree.map(lambda part, whole: whole if part is None else None, moving, memories, is_leaf=is_none)
-        return cls(team, fixed, origin, direction, limits, unravel), y
+        return cls(system, fixed, origin, direction, limits, unravel), y
 
     def time(self, t: Array) -> Array:
         """The user's."""
@@ -60,23 +62,23 @@ class Flow:
         return ravel_pytree(moving)[0]
 
     def field(self, t: Array, y: Point) -> Point:
-        return self.direction * ravel_pytree(motion_at(self.team, self.memories(y), self.time(t)))[0]
+        return self.direction * ravel_pytree(motion_at(self.system, self.memories(y), self.time(t)))[0]
 
     def settle(self, y: Point) -> Point:
-        if all(type(rule).settle is Model.settle for rule in self.team.rules):
+        if all(type(rule).settle is Model.settle for rule in self.system.rules):
             return y
-        pairs = zip(self.team.rules, self.memories(y), strict=True)
+        pairs = zip(self.system.rules, self.memories(y), strict=True)
         return self.coordinates(tuple(over_rows(type(rule).settle, rule, memory) for rule, memory in pairs))
 
     def error(self, y0: Point, y1: Point, estimate: Point) -> Float[Array, ""]:
         """The largest error of a step from `y0` to `y1`, in units of its tolerance."""
-        (rtol, atol, _), scales = self.limits, reward_scales(self.team.game)
+        (rtol, atol, _), scales = self.limits, reward_scales(self.system.game)
 
         def allowed(player: int, size: Any) -> Any:
             if isinstance(size, Logits):
                 # An error in a logarithm is a relative error, however large the logarithm is, down to its rounding.
                 return Logits(atol + rtol + jnp.finfo(size.log.dtype).eps * size.log)
-            rule, tiny = self.team.rules[player], jnp.finfo(size.dtype).tiny ** 0.9
+            rule, tiny = self.system.rules[player], jnp.finfo(size.dtype).tiny ** 0.9
             return rtol * size + (tiny if rule.tracks_small_values else atol * (scales[player] if rule.keeps_q else 1))
 
         bounds = [

@@ -11,17 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmal.backend import Mode, before
-from jaxmal.core.axes import record
+from jaxmal.core.axes import pytree
 from jaxmal.core.loops import Loop
 from jaxmal.core.tables import row, with_row
-from jaxmal.run.failures import Status, earliest, then
+from jaxmal.run.failures import Status, earliest, first_failure
 from jaxmal.run.ode.flow import Flow, Point
 
 # Points are gathered for a segment of the saves and then observed, so that no lane waits for another's save.
 _MOST_SAVES, _MOST_NUMBERS = 128, 2**14
 
 
-class Walk(NamedTuple):
+class SolverState(NamedTuple):
     position: Array  # The flow's time.
     y: Point
     attempts: Int[Array, ""]
@@ -38,11 +38,11 @@ class Stepper(abc.ABC):
     mode: Mode = dataclasses.field(metadata={"static": True})
 
     @abc.abstractmethod
-    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[Walk, Any]:
+    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[SolverState, Any]:
         """Also an empty log of events."""
 
     @abc.abstractmethod
-    def attempt(self, walk: Walk, until: Array, after: Walk | None) -> tuple[Walk, Any, Any]:
+    def attempt(self, current: SolverState, until: Array, after: SolverState | None) -> tuple[SolverState, Any, Any]:
         """Try a step that ends by `until`, or take the one to `after`. It also gives dense output, and any event."""
 
     @abc.abstractmethod
@@ -71,7 +71,7 @@ class _Log(NamedTuple):
     events: Any
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _Segment(Loop):
     stepper: Stepper
@@ -83,15 +83,17 @@ class _Segment(Loop):
     def remembers(self) -> bool:
         return self.alone
 
-    def going(self, walk: Walk) -> Bool[Array, ""]:
-        underway = before(walk.position, jnp.maximum(self.until, self.stepper.span))
-        return underway & (walk.position < self.until) & (walk.status == Status.OK)
+    def going(self, current: SolverState) -> Bool[Array, ""]:
+        underway = before(current.position, jnp.maximum(self.until, self.stepper.span))
+        return underway & (current.position < self.until) & (current.status == Status.OK)
 
-    def step(self, walk: Walk, after: Walk | None = None) -> tuple[Walk, _Step]:
-        new, dense, event = self.stepper.attempt(walk, self.until, after)
-        status = then(new.status, (walk.attempts < self.stepper.flow.limits.max_steps, Status.TOO_MANY_STEPS))
-        step = _Step(*jax.lax.stop_gradient((walk.position, new.position)), dense, event)
-        return new._replace(attempts=walk.attempts + 1, status=status), step
+    def step(self, current: SolverState, after: SolverState | None = None) -> tuple[SolverState, _Step]:
+        new, dense, event = self.stepper.attempt(current, self.until, after)
+        status = first_failure(
+            new.status, (current.attempts < self.stepper.flow.limits.max_steps, Status.TOO_MANY_STEPS)
+        )
+        step = _Step(*jax.lax.stop_gradient((current.position, new.position)), dense, event)
+        return new._replace(attempts=current.attempts + 1, status=status), step
 
     def _point(self, step: _Step, dense: Any, t: Array) -> Point:
         return self.stepper.interpolate(dense, (t - step.begin) * (1 / (step.end - step.begin)))
@@ -129,25 +131,25 @@ def follow(
     length, eps = math.ceil(len(ts) / segments), jnp.finfo(ts.dtype).eps
 
     def segment(carry: Any, ts: Array) -> Any:
-        walk, events, _, seen = carry
+        current, events, _, seen = carry
         # Even a path of no length takes a step, which gives the derivatives in its times.
-        least = walk.position * (1 + 4 * eps) + jnp.where(ts[-1] > 0, 0, eps**2)
-        loop = _Segment(stepper, *jax.lax.stop_gradient((walk.position, jnp.maximum(ts[-1], least))), segments == 1)
+        least = current.position * (1 + 4 * eps) + jnp.where(ts[-1] > 0, 0, eps**2)
+        loop = _Segment(stepper, *jax.lax.stop_gradient((current.position, jnp.maximum(ts[-1], least))), segments == 1)
         log = _Log(ts, jax.lax.empty((length, len(y)), y.dtype), jnp.int32(0), ts[0], events)
-        walk, log = loop.run(walk, log, stepper.mode == Mode.REVERSE)
+        current, log = loop.run(current, log, stepper.mode == Mode.REVERSE)
 
         def save(seen: Array, pair: tuple[Array, Point]) -> tuple[Array, Any]:
-            kept, status = observe(pair[0], jnp.where(walk.status == Status.OK, pair[1], 0))
+            kept, status = observe(pair[0], jnp.where(current.status == Status.OK, pair[1], 0))
             return earliest(seen, status), kept
 
         seen, kept = jax.lax.scan(save, seen, (ts, log.points))
-        return (walk, log.events, jnp.where(walk.status == Status.OK, log.points[-1], 0), seen), kept
+        return (current, log.events, jnp.where(current.status == Status.OK, log.points[-1], 0), seen), kept
 
     first = *stepper.begin(y, status), y, jnp.int32(0)
     if segments == 1:
-        (walk, events, last, seen), kept = segment(first, ts)
+        (current, events, last, seen), kept = segment(first, ts)
     else:
         padded = jnp.pad(ts, (0, segments * length - len(ts)), "edge").reshape(segments, length)
-        (walk, events, last, seen), kept = jax.lax.scan(segment, first, padded)
+        (current, events, last, seen), kept = jax.lax.scan(segment, first, padded)
         kept = jax.tree.map(lambda series: jax.lax.collapse(series, 0, 2)[: len(ts)], kept)
-    return kept, stepper.flow.settle(last), events, then(walk.status, (False, seen))
+    return kept, stepper.flow.settle(last), events, first_failure(current.status, seen)

@@ -11,28 +11,28 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxmal.core.axes import record
+from jaxmal.core.axes import pytree
 from jaxmal.core.tables import where
 from jaxmal.run.ode.flow import Point
-from jaxmal.run.ode.paths import Stepper, Walk
+from jaxmal.run.ode.paths import SolverState, Stepper
 
 _GAMMA, _WEIGHT = 1 / (2 + math.sqrt(2)), 6 + math.sqrt(2)
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Rosenbrock(Stepper):
     """For a flow that does not change with time. It has no derivative, and interpolates linearly."""
 
-    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[Walk, Any]:
-        return Walk(jnp.zeros(()), y, jnp.int32(0), status, 1e-3 * self.span), None
+    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[SolverState, Any]:
+        return SolverState(jnp.zeros(()), y, jnp.int32(0), status, 1e-3 * self.span), None
 
-    def attempt(self, walk: Walk, until: Array, after: Walk | None) -> tuple[Walk, Any, Any]:
+    def attempt(self, current: SolverState, until: Array, after: SolverState | None) -> tuple[SolverState, Any, Any]:
         def field(y: Point) -> tuple[Point, Point]:
-            return (self.flow.field(walk.position, y),) * 2
+            return (self.flow.field(current.position, y),) * 2
 
-        end, y = jnp.minimum(walk.position + walk.own, until), walk.y
-        size, (jacobian, slope) = end - walk.position, jax.jacfwd(field, has_aux=True)(y)
+        end, y = jnp.minimum(current.position + current.own, until), current.y
+        size, (jacobian, slope) = end - current.position, jax.jacfwd(field, has_aux=True)(y)
         factors = jax.scipy.linalg.lu_factor(jnp.eye(len(y)) - size * _GAMMA * jacobian)
         first = jax.scipy.linalg.lu_solve(factors, slope)
         middle = field(y + size / 2 * first)[0]
@@ -40,9 +40,9 @@ class Rosenbrock(Stepper):
         last = field(following := y + size * second)[0]
         third = jax.scipy.linalg.lu_solve(factors, last - _WEIGHT * (second - middle) - 2 * (first - slope))
         error = self.flow.error(y, following, size / 6 * (first - 2 * second + third))
-        position, following = where(error <= 1, (end, self.flow.settle(following)), (walk.position, y))
+        position, following = where(error <= 1, (end, self.flow.settle(following)), (current.position, y))
         size *= jnp.clip(0.8 * error ** (-1 / 3), 0.2, 5.0)
-        return walk._replace(position=position, y=following, own=size), (y, following - y), None
+        return current._replace(position=position, y=following, own=size), (y, following - y), None
 
     def interpolate(self, dense: Any, fraction: Array) -> Point:
         return dense[0] + fraction * dense[1]

@@ -14,14 +14,14 @@ from jaxtyping import Array, Int
 
 from jaxmal.backend import Mode
 from jaxmal.core.arrays import best_value
-from jaxmal.core.axes import record
+from jaxmal.core.axes import pytree
 from jaxmal.core.derivatives import is_differentiated, variation
 from jaxmal.core.tables import where
 from jaxmal.learners.rule import Memory
-from jaxmal.run.failures import Status, then
+from jaxmal.run.failures import Status, first_failure
 from jaxmal.run.ode.flow import Point
-from jaxmal.run.ode.paths import Stepper, Walk
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.ode.paths import SolverState, Stepper
+from jaxmal.run.system import Memories, System
 
 # Crossing two different ties within this many steps counts as meeting both at once.
 _APART = 100
@@ -34,30 +34,32 @@ class _Crossing(NamedTuple):
     step: Int[Array, ""]
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Sliding(Stepper):
-    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[Walk, Any]:
+    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[SolverState, Any]:
         crossing = None if self.mode == Mode.PLAIN else _Crossing(jnp.int32(-1), jnp.int32(-_APART))
-        return Walk(jnp.zeros(()), y, jnp.int32(0), status, crossing), None
+        return SolverState(jnp.zeros(()), y, jnp.int32(0), status, crossing), None
 
-    def attempt(self, walk: Walk, until: Array, after: Walk | None) -> tuple[Walk, Any, Any]:
-        t = jax.lax.stop_gradient(walk.position)
-        slope = self.flow.field(t, walk.y)
+    def attempt(self, current: SolverState, until: Array, after: SolverState | None) -> tuple[SolverState, Any, Any]:
+        t = jax.lax.stop_gradient(current.position)
+        slope = self.flow.field(t, current.y)
         end = jax.lax.stop_gradient(jnp.minimum(self._end(t, slope), until) if after is None else after.position)
         change = (end - t) * slope
-        moved = walk._replace(position=end, y=walk.y + change, status=then(walk.status, (end > t, Status.NOT_FINITE)))
+        moved = current._replace(
+            position=end, y=current.y + change, status=first_failure(current.status, (end > t, Status.NOT_FINITE))
+        )
         if self.mode != Mode.PLAIN:
-            moved = self._across_ties(walk, moved, slope, self.mode == Mode.FORWARD or after is not None)
-        return moved, (walk.y, change), None
+            moved = self._across_ties(current, moved, slope, self.mode == Mode.FORWARD or after is not None)
+        return moved, (current.y, change), None
 
     def interpolate(self, dense: Any, fraction: Array) -> Point:
         return dense[0] + fraction * dense[1]
 
     def _end(self, t: Array, slope: Point) -> Array:
         """Of a step in which no player goes further than the resolution, in its own natural time."""
-        team, time = self.flow.team, self.flow.time(t)
-        now = team.at(time)
+        system, time = self.flow.system, self.flow.time(t)
+        now = system.at(time)
         rules = [rule.of_all_players() for rule in now.rules]
 
         def speed(player: int, rates: Memory) -> Array:
@@ -71,15 +73,15 @@ class Sliding(Stepper):
             jnp.array(resolutions).min()
             / jnp.stack([speed(*each) for each in enumerate(self.flow.unravel(slope))]).max()
         )
-        if team.schedules or team.reads_time:
+        if system.schedules or system.reads_time:
             # A schedule can change from one learning step to the next.
             step = jnp.minimum(step, jnp.floor(time + 1e-6 + 8 * jnp.finfo(t.dtype).eps * abs(time)) + 1 - time)
         return t + step
 
     def _tables(self, y: Point) -> list[tuple[Array, Array]]:
-        return greedy_tables(self.flow.team, self.flow.memories(y))
+        return greedy_tables(self.flow.system, self.flow.memories(y))
 
-    def _across_ties(self, old: Walk, new: Walk, slope: Point, differentiates: bool) -> Walk:
+    def _across_ties(self, old: SolverState, new: SolverState, slope: Point, differentiates: bool) -> SolverState:
         """With the derivative that comes from the motion of a crossing's time, if the step crossed a tie."""
         was, now = ([jnp.where(legal, q, -jnp.inf).argmax(-1) for q, legal in self._tables(w.y)] for w in (old, new))
 
@@ -106,25 +108,27 @@ class Sliding(Stepper):
         if differentiates:
             frozen = jax.lax.stop_gradient
             y += frozen(jax.lax.cond(crossed.any(), jump, jnp.zeros_like, frozen(y))) * variation(leads(y)[which])
-        a, b, width = jnp.concatenate(was)[which], jnp.concatenate(now)[which], max(self.flow.team.game.num_actions)
+        a, b, width = jnp.concatenate(was)[which], jnp.concatenate(now)[which], max(self.flow.system.game.num_actions)
         tie = ((which * width + jnp.minimum(a, b)) * width + jnp.maximum(a, b)).astype(jnp.int32)
         clash = (crossed.sum() > 1) | (crossed.any() & (tie != old.own.tie) & (old.attempts - old.own.step < _APART))
         last = where(crossed.any(), _Crossing(tie, old.attempts), old.own)
-        return new._replace(y=y, status=then(new.status, (~clash, Status.NO_DERIVATIVE)), own=last)
+        return new._replace(y=y, status=first_failure(new.status, (~clash, Status.NO_DERIVATIVE)), own=last)
 
 
-def greedy_tables(team: Team, memories: Memories) -> list[tuple[Array, Array]]:
+def greedy_tables(system: System, memories: Memories) -> list[tuple[Array, Array]]:
     """The Q-values and legal actions of the players whose policy jumps."""
-    tables = team.q(memories) or ()
-    return [(q, team.game.legal_actions(k)) for k, q in enumerate(tables) if q is not None and team.rules[k].switches]
+    tables = system.q(memories) or ()
+    return [
+        (q, system.game.legal_actions(k)) for k, q in enumerate(tables) if q is not None and system.rules[k].switches
+    ]
 
 
-def moves_off_a_tie(team: Team, memories: Memories) -> Array:
+def moves_off_a_tie(system: System, memories: Memories) -> Array:
     """Whether Q-values that start tied are being differentiated."""
     return jnp.array(
         [
             is_differentiated(q) & ((legal & (q == best_value(q, legal)[:, None])).sum(-1) > 1).any()
-            for q, legal in greedy_tables(team, memories)
+            for q, legal in greedy_tables(system, memories)
         ],
         bool,
     ).any()

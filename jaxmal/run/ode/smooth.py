@@ -13,12 +13,12 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxmal.backend import Mode
-from jaxmal.core.axes import record
+from jaxmal.core.axes import pytree
 from jaxmal.core.tables import where
-from jaxmal.run.failures import Status, then
+from jaxmal.run.failures import Status, first_failure
 from jaxmal.run.ode import runge_kutta
 from jaxmal.run.ode.flow import Flow, Point
-from jaxmal.run.ode.paths import Stepper, Walk
+from jaxmal.run.ode.paths import SolverState, Stepper
 from jaxmal.run.ode.turns import first_turn, has_turns, next_turn
 
 # The probe's tolerance is this many times the path's. It is fed a little on each step, so that no mode dies out in it.
@@ -48,13 +48,13 @@ def _generic(size: int) -> Point:
     return jnp.asarray(np.random.default_rng(0).uniform(-1, 1, size), float)
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Smooth(Stepper):
     solver: Any = dataclasses.field(metadata={"static": True})
 
-    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[Walk, Any]:
-        return Walk(jnp.zeros(()), y, jnp.int32(0), status, self.first_control(self.flow, y)), None
+    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[SolverState, Any]:
+        return SolverState(jnp.zeros(()), y, jnp.int32(0), status, self.first_control(self.flow, y)), None
 
     def first_control(self, flow: Flow, y: Point) -> Control:
         zero, probed = jnp.zeros(()), self.mode != Mode.PLAIN and runge_kutta.is_explicit(self.solver)
@@ -74,32 +74,34 @@ class Smooth(Stepper):
         rtol, atol, _ = self.flow.limits
         return jax.lax.stop_gradient((rtol + atol) ** 0.2 / jnp.nan_to_num(abs(slope).max()))
 
-    def attempt(self, walk: Walk, until: Array, after: Walk | None) -> tuple[Walk, Any, Any]:
-        trial = self.trial(self.flow, walk, walk.own, until, after)
-        moved, control = self.judged(walk, walk.own, trial, trial.error <= 1 if after is None else True)
+    def attempt(self, current: SolverState, until: Array, after: SolverState | None) -> tuple[SolverState, Any, Any]:
+        trial = self.trial(self.flow, current, current.own, until, after)
+        moved, control = self.judged(current, current.own, trial, trial.error <= 1 if after is None else True)
         return moved._replace(own=control), trial.dense, None
 
     def interpolate(self, dense: Any, fraction: Array) -> Point:
         return runge_kutta.interpolate(self.solver, dense, fraction)
 
-    def trial(self, flow: Flow, walk: Walk, control: Control, until: Array, after: Walk | None) -> Trial:
-        t, eps = jax.lax.stop_gradient(walk.position), jnp.finfo(walk.y.dtype).eps
+    def trial(
+        self, flow: Flow, current: SolverState, control: Control, until: Array, after: SolverState | None
+    ) -> Trial:
+        t, eps = jax.lax.stop_gradient(current.position), jnp.finfo(current.y.dtype).eps
         smallest, state = 4 * eps * t + eps**3 * until, control.solver_state
         if after is not None:
             end, state = after.position, None if runge_kutta.is_explicit(self.solver) else state
         else:
             if control.turn is not None:
-                turn = next_turn(flow, walk.y, control.turn, t, self.span)
+                turn = next_turn(flow, current.y, control.turn, t, self.span)
                 control, until = control._replace(turn=turn), jnp.minimum(until, flow.direction * (turn - flow.origin))
             end = jnp.where(control.size > 0, jnp.minimum(t + jnp.maximum(control.size, smallest), until), t)
         end = jax.lax.stop_gradient(end)
         if control.probe is None or after is not None:
             solver = runge_kutta.with_tolerances(self.solver, *jax.lax.stop_gradient(flow.limits[:2]))
-            y, estimate, dense, state = runge_kutta.step(solver, flow.field, t, end, walk.y, state)
+            y, estimate, dense, state = runge_kutta.step(solver, flow.field, t, end, current.y, state)
             control, strain = control._replace(solver_state=state), jnp.zeros(())
         else:
-            y, estimate, dense, control, strain = self._with_probe(flow, t, end, walk.y, control)
-        error = jnp.fmax(flow.error(walk.y, y, estimate), strain)
+            y, estimate, dense, control, strain = self._with_probe(flow, t, end, current.y, control)
+        error = jnp.fmax(flow.error(current.y, y, estimate), strain)
         return Trial(end, flow.settle(y), control, dense, error, end - t <= 2 * smallest)
 
     def _with_probe(self, flow: Flow, t0: Array, t1: Array, y: Point, control: Control) -> tuple[Any, ...]:
@@ -120,16 +122,16 @@ class Smooth(Stepper):
         dense = {name: both[0] for name, both in dense.items()}
         return y, estimates[0], dense, control._replace(solver_state=slopes[0], probe=renewed), strain
 
-    def judged(self, walk: Walk, control: Control, trial: Trial, keep: Any) -> tuple[Walk, Control]:
+    def judged(self, current: SolverState, control: Control, trial: Trial, keep: Any) -> tuple[SolverState, Control]:
         """After keeping or rejecting a trial."""
-        taken = jax.lax.stop_gradient(trial.end - walk.position)
+        taken = jax.lax.stop_gradient(trial.end - current.position)
         factor = 0.9 * jnp.exp(jnp.log(trial.error) * (-1 / runge_kutta.error_order(self.solver)))
         size = taken * jnp.clip(factor, 0.2, 10.0)
         # A step that was cut short says nothing against a longer one.
         size = jnp.where((trial.error <= 1) & (taken < control.size / 2), jnp.maximum(size, control.size), size)
         if runge_kutta.is_explicit(self.solver):
             size = jnp.where(taken > 0, size, self._first_size(trial.control.solver_state))
-        position, y, control = where(keep, trial[:3], (walk.position, walk.y, control))
-        status = then(walk.status, ((trial.error <= 1) | ~trial.forced, Status.NOT_FINITE))
+        position, y, control = where(keep, trial[:3], (current.position, current.y, control))
+        status = first_failure(current.status, ((trial.error <= 1) | ~trial.forced, Status.NOT_FINITE))
         control = control._replace(size=size, turn=trial.control.turn)
-        return walk._replace(position=position, y=y, status=status), control
+        return current._replace(position=position, y=y, status=status), control

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmal.backend import Mode
-from jaxmal.core.axes import record, replace
+from jaxmal.core.axes import pytree, replace
 from jaxmal.core.derivatives import variation
 from jaxmal.core.tables import row, where, with_row
 from jaxmal.dynamics.piecewise import Held, PiecewiseReplicator
 from jaxmal.games.play import Play
 from jaxmal.games.replies import Pattern, Tables, best_replies, equilibria_of, margins_of
-from jaxmal.run.failures import Status, then
+from jaxmal.run.failures import Status, first_failure
 from jaxmal.run.ode import runge_kutta
 from jaxmal.run.ode.flow import Flow, Point
-from jaxmal.run.ode.paths import Walk
+from jaxmal.run.ode.paths import SolverState
 from jaxmal.run.ode.smooth import Control, Smooth
 from jaxmal.run.trajectory import Switches
 
@@ -50,31 +50,31 @@ class _Event(NamedTuple):
         return (self.before != self.after).reshape(len(self.before), -1).any(-1)
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Switching(Smooth):
     max_switches: int = dataclasses.field(metadata={"static": True})
 
-    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[Walk, Any]:
+    def begin(self, y: Point, status: Int[Array, ""]) -> tuple[SolverState, Any]:
         tables, policy = self._state_games(jnp.zeros(()), y)
         regime, room = self._regime(tables), self.max_switches
         margins, control = (
-            margins_of(self.flow.team.game, tables, regime.pattern),
+            margins_of(self.flow.system.game, tables, regime.pattern),
             self.first_control(self._holding(regime), y),
         )
         own = _Own(control, regime, *jax.lax.stop_gradient((margins, policy)), jnp.full((), jnp.inf), jnp.int32(0))
         masks = jnp.zeros((room, *regime.pattern[0].shape[1:]), bool)
         log = Switches(jnp.int32(0), jnp.full(room, jnp.nan), jnp.full(room, -1, jnp.int32), masks, masks)
-        return Walk(jnp.zeros(()), y, jnp.int32(0), status, own), log
+        return SolverState(jnp.zeros(()), y, jnp.int32(0), status, own), log
 
     def _state_games(self, t: Array, y: Point) -> tuple[Tables, Array]:
         """Also all probabilities."""
-        team = self.flow.team.at(self.flow.time(t))
-        policy = team.policy(self.flow.memories(y))
-        return Play(team.game, policy).state_games, jnp.concatenate([x.ravel() for x in policy])
+        system = self.flow.system.at(self.flow.time(t))
+        policy = system.policy(self.flow.memories(y))
+        return Play(system.game, policy).state_games, jnp.concatenate([x.ravel() for x in policy])
 
     def _regime(self, tables: Tables) -> _Regime:
-        game, rules = self.flow.team.game, self.flow.team.rules
+        game, rules = self.flow.system.game, self.flow.system.rules
         pattern = best_replies(game, tables)
         means = [rule.means if isinstance(rule, PiecewiseReplicator) else None for rule in rules]
         return _Regime(
@@ -82,18 +82,20 @@ class Switching(Smooth):
         )
 
     def _holding(self, regime: _Regime) -> Flow:
-        pairs = zip(self.flow.team.rules, regime.held, strict=True)
+        pairs = zip(self.flow.system.rules, regime.held, strict=True)
         rules = (rule if held is None else replace(rule, held=held) for rule, held in pairs)
-        return dataclasses.replace(self.flow, team=self.flow.team.with_rules(rules))
+        return dataclasses.replace(self.flow, system=self.flow.system.with_rules(rules))
 
-    def attempt(self, walk: Walk, until: Array, after: Walk | None) -> tuple[Walk, Any, Any]:
+    def attempt(self, current: SolverState, until: Array, after: SolverState | None) -> tuple[SolverState, Any, Any]:
         """Boundaries are found by the secant method, with the step as the unknown."""
-        own: _Own = walk.own
-        eps = jnp.finfo(walk.y.dtype).eps
-        limit = jnp.minimum(until, walk.position + jnp.maximum(own.reach, 4 * eps * walk.position + eps**3 * until))
-        trial = self.trial(self._holding(own.regime), walk, own.control, limit, after)
+        own: _Own = current.own
+        eps = jnp.finfo(current.y.dtype).eps
+        limit = jnp.minimum(
+            until, current.position + jnp.maximum(own.reach, 4 * eps * current.position + eps**3 * until)
+        )
+        trial = self.trial(self._holding(own.regime), current, own.control, limit, after)
         tables, policy = jax.lax.stop_gradient(self._state_games(*jax.lax.stop_gradient((trial.end, trial.y))))
-        margins = jax.lax.stop_gradient(margins_of(self.flow.team.game, tables, own.regime.pattern))
+        margins = jax.lax.stop_gradient(margins_of(self.flow.system.game, tables, own.regime.pattern))
         move = (abs(policy - own.policy).max() / _LONGEST_MOVE) ** runge_kutta.error_order(self.solver)
         trial = trial._replace(error=jnp.nan_to_num(jnp.maximum(trial.error, move), nan=jnp.inf))
 
@@ -101,12 +103,12 @@ class Switching(Smooth):
         depth = jax.lax.stop_gradient(jnp.maximum(self.flow.limits.rtol / 100, 32 * eps))
         accurate, taken, fall = (
             trial.error <= 1,
-            jax.lax.stop_gradient(trial.end - walk.position),
+            jax.lax.stop_gradient(trial.end - current.position),
             own.margins - margins,
         )
         keep = accurate & ((margins.min() >= -depth) | trial.forced) if after is None else jnp.array(True)
         reach = taken * (jnp.where(fall > 0, (own.margins + depth / 2) / fall, jnp.inf).min() - keep)
-        moved, control = self.judged(walk, own.control, trial, keep)
+        moved, control = self.judged(current, own.control, trial, keep)
         margins, policy = where(keep, (margins, policy), (own.margins, own.policy))
         moved = moved._replace(
             own=own._replace(
@@ -122,20 +124,22 @@ class Switching(Smooth):
         else:
             crossed = (jnp.stack(after.own.regime.pattern) != jnp.stack(own.regime.pattern)).any()
 
-        def switch(walk: Walk) -> tuple[Walk, Array]:
+        def switch(current: SolverState) -> tuple[SolverState, Array]:
             regime = self._regime(tables) if after is None else after.own.regime
-            return self._switch(walk, regime, tables, self.mode == Mode.FORWARD or after is not None)
+            return self._switch(current, regime, tables, self.mode == Mode.FORWARD or after is not None)
 
-        moved, delay = jax.lax.cond(crossed, switch, lambda walk: (walk, jnp.zeros(())), moved)
+        moved, delay = jax.lax.cond(crossed, switch, lambda current: (current, jnp.zeros(())), moved)
         cells = (equilibria_of(each.regime.pattern) for each in (own, moved.own))
         event = _Event(own.switches, self.flow.time(trial.end) + delay, *cells)
         switches = own.switches + event.changed.sum(dtype=jnp.int32)
-        status = then(moved.status, (switches <= self.max_switches, Status.TOO_MANY_SWITCHES))
+        status = first_failure(moved.status, (switches <= self.max_switches, Status.TOO_MANY_SWITCHES))
         return moved._replace(status=status, own=moved.own._replace(switches=switches)), trial.dense, event
 
-    def _switch(self, walk: Walk, new: _Regime, tables: Tables, differentiates: bool) -> tuple[Walk, Array]:
+    def _switch(
+        self, current: SolverState, new: _Regime, tables: Tables, differentiates: bool
+    ) -> tuple[SolverState, Array]:
         """Also a zero with the derivative of the switch's time."""
-        t, y, old, game, delay = walk.position, walk.y, walk.own.regime, self.flow.team.game, jnp.zeros(())
+        t, y, old, game, delay = current.position, current.y, current.own.regime, self.flow.system.game, jnp.zeros(())
         if differentiates:
             before, after = (self._holding(each).field(t, y) for each in (old, new))
             values, rates = jax.jvp(
@@ -144,10 +148,10 @@ class Switching(Smooth):
             nearest = values.argmin()
             delay = -variation(values[nearest]) / jax.lax.stop_gradient(rates[nearest])
             y += jax.lax.stop_gradient(before - after) * delay
-        control = self.restarted(self._holding(new), t, y, walk.own.control)
+        control = self.restarted(self._holding(new), t, y, current.own.control)
         margins = jax.lax.stop_gradient(margins_of(game, tables, new.pattern))
-        own = walk.own._replace(control=control, regime=new, margins=margins, reach=jnp.full((), jnp.inf))
-        return walk._replace(y=y, own=own), delay
+        own = current.own._replace(control=control, regime=new, margins=margins, reach=jnp.full((), jnp.inf))
+        return current._replace(y=y, own=own), delay
 
     def record(self, log: Switches, event: _Event) -> Switches:
         def add(carry: tuple[Switches, Array]) -> tuple[Switches, Array]:

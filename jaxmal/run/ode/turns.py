@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxmal.learners.schedules import ExponentialDecay, LinearDecay, PowerDecay
 from jaxmal.run.ode.flow import Flow, Point
-from jaxmal.run.team import motion_at
+from jaxmal.run.system import motion_at
 
 # A course has changed when a schedule's slope has, by this share.
 _CHANGE = 0.25
@@ -17,8 +17,8 @@ _LAST_STEP, _LEAST_READINGS = 2.0**31, 1024
 
 def has_turns(flow: Flow) -> bool:
     """The library's own schedules only rise or only fall, which a solver's error estimate cannot miss."""
-    return flow.team.reads_time or not all(
-        type(each) in (ExponentialDecay, LinearDecay, PowerDecay) for each in flow.team.schedules
+    return flow.system.reads_time or not all(
+        type(each) in (ExponentialDecay, LinearDecay, PowerDecay) for each in flow.system.schedules
     )
 
 
@@ -38,8 +38,8 @@ def next_turn(flow: Flow, y: Point, turn: Array, t: Array, span: Array) -> Array
     eps, spacing = jnp.finfo(t.dtype).eps, _spacing(span)
 
     def values(time: Array) -> Float[Array, " values"]:
-        own = motion_at(flow.team, flow.memories(y), time) if flow.team.reads_time else None
-        return ravel_pytree((flow.team.scheduled(time), own))[0]
+        own = motion_at(flow.system, flow.memories(y), time) if flow.system.reads_time else None
+        return ravel_pytree((flow.system.scheduled(time), own))[0]
 
     def following(time: Array) -> Array:
         share = jnp.where(abs(time) < _LAST_STEP, 2 * eps, 2.0**-20)

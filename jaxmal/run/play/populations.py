@@ -13,21 +13,22 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmal.backend import Mode
 from jaxmal.core.tables import row, with_row
 from jaxmal.games.network import NetworkGame
-from jaxmal.run.failures import Sampled, then
+from jaxmal.run.failures import Sampled, first_failure
+from jaxmal.run.play.multinomial import multinomial
 from jaxmal.run.play.players import Index
-from jaxmal.run.play.random import Generator, choose, next_word, uniform
+from jaxmal.run.play.random import Generator, choose, uniform
 from jaxmal.run.saving import Problem
 from jaxmal.run.starts import begin, end, first_step
-from jaxmal.run.stepping import Stretches, take_steps, watches_greedy
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.stepping import Intervals, take_steps, watches_greedy
+from jaxmal.run.system import Memories, System
 
 
-def check_options(team: Team, trace: bool, record: bool, dtype: DTypeLike) -> None:
+def check_options(system: System, trace: bool, record: bool, dtype: DTypeLike) -> None:
     if trace:
         raise ValueError("A finite population has no joint actions to trace. For each step's shares, use save_every=1.")
-    if record and team.game.players:
+    if record and system.game.players:
         raise ValueError("A finite population on a network keeps no record. Average what save= keeps instead.")
-    if (size := team.rules[0].size) > (most := 2 ** np.finfo(np.dtype(dtype)).nmant):
+    if (size := system.rules[0].size) > (most := 2 ** np.finfo(np.dtype(dtype)).nmant):
         raise ValueError(f"size is {size:,}, but with dtype={np.dtype(dtype)} the counts are exact only to {most:,}.")
 
 
@@ -43,48 +44,48 @@ class _Population(NamedTuple):
             return (self.counts[None],)
         return (jax.nn.one_hot(self.actions, len(self.counts)),)
 
-    def is_fixed(self, team: Team) -> Bool[Array, ""]:
-        return (self.counts == team.rules[0].size).any()
+    def is_fixed(self, system: System) -> Bool[Array, ""]:
+        return (self.counts == system.rules[0].size).any()
 
 
 @dataclasses.dataclass(frozen=True)
 class Evolve(Sampled):
-    stretches: Stretches
+    intervals: Intervals
     record: bool
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[dict[str, Any], Array]:
-        team, first = problem.team, first_step(problem.start)
-        memories, status = begin(team, problem.start, first)
-        (shares,), zero = team.policy(memories), jnp.zeros(())
-        counts = jnp.round(shares.sum(0) if team.game.players else team.rules[0].size * shares[0])
+        system, first = problem.system, first_step(problem.start)
+        memories, status = begin(system, problem.start, first)
+        (shares,), zero = system.policy(memories), jnp.zeros(())
+        counts = jnp.round(shares.sum(0) if system.game.players else system.rules[0].size * shares[0])
         now = _Population(
             # Rounded shares of a huge population may be a few members off.
-            counts.at[counts.argmax()].add(team.rules[0].size - counts.sum()),
-            shares.argmax(-1).astype(np.int32) if team.game.players else None,
+            counts.at[counts.argmax()].add(system.rules[0].size - counts.sum()),
+            shares.argmax(-1).astype(np.int32) if system.game.players else None,
             problem.options.generator(jnp.asarray(first)),
             (zero, 0 * counts, zero) if self.record else None,
         )
-        taken = take_steps(problem, self.stretches, now, _advance, _observe, mode, now.is_fixed(team).astype(np.int32))
-        final = problem.final(end(team, taken.state.memories(), taken.step, state=jnp.int32(0)))
+        taken = take_steps(
+            problem, self.intervals, now, _advance, _observe, mode, now.is_fixed(system).astype(np.int32)
+        )
+        final = problem.final(end(system, taken.state.memories(), taken.step, state=jnp.int32(0)))
         kept = {name: each[1:] if name in ("rewards", "frequencies") else each for name, each in taken.kept.items()}
-        return {**kept, **taken.stopping, "final": final}, then(status, (False, taken.status))
+        return {**kept, **taken.stopping, "final": final}, first_failure(status, taken.status)
 
 
 def _advance(problem: Problem, now: _Population, step: Index) -> tuple[_Population, Array | None]:
-    team = problem.team.at(step)
-    now = (_well_mixed if now.actions is None else _among_neighbours)(team, now)
-    return now, ~now.is_fixed(team) if watches_greedy(problem) else None
+    system = problem.system.at(step)
+    now = (_well_mixed if now.actions is None else _among_neighbours)(system, now)
+    return now, ~now.is_fixed(system) if watches_greedy(problem) else None
 
 
-def _well_mixed(team: Team, now: _Population) -> _Population:
-    (process,), counts = team.rules, now.counts
-    payoffs, marked = team.game.payoffs_among(counts, process.size), functools.partial(_marked, counts)
+def _well_mixed(system: System, now: _Population) -> _Population:
+    (process,), counts = system.rules, now.counts
+    payoffs, marked = system.game.payoffs_among(counts, process.size), functools.partial(_marked, counts)
     sums = now.sums and (now.sums[0] + 1, now.sums[1] + counts, now.sums[2] + (counts * payoffs).sum())
     if process.generational:
-        generator, word = next_word(now.generator)
-        key = jax.random.key(word, impl="threefry2x32")
-        offspring = jax.random.multinomial(key, process.size, process.successor(0 * counts, counts, payoffs))
-        return _Population(offspring.astype(counts.dtype), None, generator, sums)
+        generator, offspring = multinomial(now.generator, process.size, process.successor(0 * counts, counts, payoffs))
+        return _Population(offspring, None, generator, sums)
     generator, drawn = uniform(now.generator)
     own = marked(choose(counts, drawn))
     generator, drawn = uniform(generator)
@@ -97,10 +98,10 @@ def _marked(like: Array, action: Index) -> Float[Array, " actions"]:
     return jax.nn.one_hot(action, len(like), dtype=like.dtype)
 
 
-def _among_neighbours(team: Team, now: _Population) -> _Population:
-    (process,), generator = team.rules, now.generator
-    game, actions = cast(NetworkGame, team.game), cast(Array, now.actions)
-    marked, learns = functools.partial(_marked, now.counts), team.learns(0)
+def _among_neighbours(system: System, now: _Population) -> _Population:
+    (process,), generator = system.rules, now.generator
+    game, actions = cast(NetworkGame, system.game), cast(Array, now.actions)
+    marked, learns = functools.partial(_marked, now.counts), system.learns(0)
 
     def among(low: Any, high: Any) -> Index:
         nonlocal generator
@@ -126,10 +127,10 @@ def _observe(problem: Problem, now: _Population, step: Index) -> tuple[_Populati
     saved, status = problem.observe(now.memories(), step, jnp.int32(0))
     if now.sums is None:
         return now, saved, status
-    total = jnp.maximum(now.sums[0], 1) * problem.team.rules[0].size
+    total = jnp.maximum(now.sums[0], 1) * problem.system.rules[0].size
     shares = now.sums[1] / total
     means = {
-        "frequencies": shares if problem.team.game.has_table else shares[None],
+        "frequencies": shares if problem.system.game.has_table else shares[None],
         "rewards": now.sums[2][None] / total,
     }
     return now._replace(sums=jax.tree.map(jnp.zeros_like, now.sums)), saved | means, status

@@ -14,42 +14,42 @@ from jaxmal.games.sampling import payoffs_against
 from jaxmal.learners.base import DelayedLearner, Transition, Visit
 from jaxmal.learners.exploration import Greedy
 from jaxmal.learners.rule import Memory
-from jaxmal.run.play.players import Index, Players, Seen, Tables, tabled
+from jaxmal.run.play.players import Index, Players, PlayerTables, Seen, tabled
 from jaxmal.run.play.random import choose
 from jaxmal.run.stepping import apply_change
 from jaxmal.run.stopping import greedy_action, greedy_changed
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.system import Memories, System
 
 _FEW_STATES = 8
 
 
-def sampling(team: Team) -> Team:
-    return team.with_rules(rule.sampled(team.game) for rule in team.rules)
+def sampling(system: System) -> System:
+    return system.with_rules(rule.sampled(system.game) for rule in system.rules)
 
 
 class Round:
     """One step of one run. Making it lets delayed learners learn and fixes the policies; `finish` takes the outcome."""
 
-    def __init__(self, team: Team, players: Players, step: Index) -> None:
-        self.team, self.players, self.state, self.step = team.given(players.scheduled), players, players.state, step
-        self.upcoming = team.scheduled(step + 1)
-        self.seen = players.seen or (self.state,) * len(team.rules)
+    def __init__(self, system: System, players: Players, step: Index) -> None:
+        self.system, self.players, self.state, self.step = system.given(players.scheduled), players, players.state, step
+        self.upcoming = system.scheduled(step + 1)
+        self.seen = players.seen or (self.state,) * len(system.rules)
         self.legal = [self._legal(*pair) for pair in enumerate(self.seen)]
         self.rows = list(players.memories.read(self.seen))
         self.before = tuple(self.rows)
-        for player, rule in enumerate(self.team.rules):
+        for player, rule in enumerate(self.system.rules):
             if isinstance(rule, DelayedLearner):
                 visit = Visit(step, players.earned[player], self.legal[player])  # type: ignore[arg-type]
                 self._learn(player, rule.arrive(self.rows[player], visit))
-        entries = zip(self.team.rules, self.rows, self.legal, strict=True)
+        entries = zip(self.system.rules, self.rows, self.legal, strict=True)
         self.policy: Policy = tuple(rule.policy(memory, legal) for rule, memory, legal in entries)
 
     def draw(self, player: int, uniform: Float[Array, ""]) -> Index:
-        rule, legal = self.team.rules[player], self.legal[player]
+        rule, legal = self.system.rules[player], self.legal[player]
         # The shortcut knows only of games in which all actions are legal.
         shortcut = (
             None
-            if getattr(self.team.game, "legal", None)
+            if getattr(self.system.game, "legal", None)
             else rule.draw(self.players.here[player], len(legal), uniform)
         )
         if shortcut is None:
@@ -62,10 +62,10 @@ class Round:
         return jax.lax.cond(holds, lambda: action, in_full)
 
     def _legal(self, player: int, state: Index) -> Array:
-        return row(self.team.game.legal_actions(player), state)
+        return row(self.system.game.legal_actions(player), state)
 
     def _learn(self, player: int, change: Memory) -> None:
-        old, learns = self.rows[player], self.team.learns(player)
+        old, learns = self.rows[player], self.system.learns(player)
         new = apply_change(old, change)
         self.rows[player] = new if learns.all() else where(row(jnp.asarray(learns), self.seen[player]), new, old)
 
@@ -79,7 +79,7 @@ class Round:
         watch: bool = False,
     ) -> tuple[Players, Array | None]:
         """`seen` is what the players see of the `following` state. With `watch` it tells if a greedy action changed."""
-        game, rules, players = self.team.game, self.team.rules, self.players
+        game, rules, players = self.system.game, self.system.rules, self.players
         ahead, summed_up = players.memories.read(seen), players.summaries.read(seen)
         transitions = [
             Transition(
@@ -121,20 +121,20 @@ class Round:
         if isinstance(summary, Greedy):
             return summary.action != self.players.here[player].action
         old, new = (
-            greedy_action(self.team.rules[player], each, self.legal[player]) for each in (self.before[player], memory)
+            greedy_action(self.system.rules[player], each, self.legal[player]) for each in (self.before[player], memory)
         )
         return old != new
 
-    def _updated(self, transitions: list[Transition]) -> tuple[Tables, Memories]:
+    def _updated(self, transitions: list[Transition]) -> tuple[PlayerTables, Memories]:
         """All memories, and those of this state. In a large table, one entry is written faster than its row."""
         table, *others = self.players.memories.parts
-        pairs = list(enumerate(zip(self.team.rules, transitions, strict=True)))
-        single = all(rule.change_of_taken and self.team.learns(player).all() for player, (rule, _) in pairs)
-        if single and not others and self.team.game.num_states > _FEW_STATES and len(table.types) == len(pairs):
+        pairs = list(enumerate(zip(self.system.rules, transitions, strict=True)))
+        single = all(rule.change_of_taken and self.system.learns(player).all() for player, (rule, _) in pairs)
+        if single and not others and self.system.game.num_states > _FEW_STATES and len(table.types) == len(pairs):
             for player, (rule, seen) in pairs:
                 change = functools.partial(rule.change_of_taken, transition=seen)
                 table = table.changed(self.seen[0], player, seen.action, change)
-            return Tables((table,)), table.read(self.seen[0])
+            return PlayerTables((table,)), table.read(self.seen[0])
         for player, (rule, seen) in pairs:
             self._learn(player, rule.update(self.rows[player], seen))
         return self.players.memories.write(self.seen, tuple(self.rows)), tuple(self.rows)
@@ -143,8 +143,8 @@ class Round:
         self, player: int, transition: Transition, seen: Seen, players: Players, changed: Array | None
     ) -> tuple[Players, Array | None]:
         old = players.memories.whole()
-        own = apply_change(old[player], self.team.rules[player].update_all(old[player], transition))
-        own = self.team.where_learning(player, own, old[player])
-        memories, summaries = tabled(self.team, new := (*old[:player], own, *old[player + 1 :]))
-        changed = None if changed is None else changed | greedy_changed(self.team, old, new)
+        own = apply_change(old[player], self.system.rules[player].update_all(old[player], transition))
+        own = self.system.where_learning(player, own, old[player])
+        memories, summaries = tabled(self.system, new := (*old[:player], own, *old[player + 1 :]))
+        changed = None if changed is None else changed | greedy_changed(self.system, old, new)
         return players._replace(memories=memories, summaries=summaries, here=summaries.read(seen)), changed

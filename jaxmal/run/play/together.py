@@ -23,7 +23,7 @@ from jaxmal.run.play.random import Generator, choose, uniforms_by_index
 from jaxmal.run.starts import Start, resumed
 from jaxmal.run.stepping import apply_change
 from jaxmal.run.stopping import greedy_action
-from jaxmal.run.team import Memories, Team
+from jaxmal.run.system import Memories, System
 
 
 class AllPlayers(NamedTuple):
@@ -33,10 +33,12 @@ class AllPlayers(NamedTuple):
     earned: tuple[Array | None, ...]
 
     @classmethod
-    def of(cls, team: Team, start: Start, memories: Memories) -> "AllPlayers":
-        fresh = [jnp.zeros((team.game.table_shape(k)[0], 2)) for k in range(len(memories))]
-        delayed = enumerate(isinstance(rule, DelayedLearner) for rule in team.rules)
-        return cls(memories, tuple(resumed(team, start, k, "earned", fresh[k]) if own else None for k, own in delayed))
+    def of(cls, system: System, start: Start, memories: Memories) -> "AllPlayers":
+        fresh = [jnp.zeros((system.game.table_shape(k)[0], 2)) for k in range(len(memories))]
+        delayed = enumerate(isinstance(rule, DelayedLearner) for rule in system.rules)
+        return cls(
+            memories, tuple(resumed(system, start, k, "earned", fresh[k]) if own else None for k, own in delayed)
+        )
 
     @property
     def state(self) -> Index:
@@ -51,19 +53,19 @@ class AllPlayers(NamedTuple):
 
 
 class Step(NamedTuple):
-    rows: AllPlayers
+    players: AllPlayers
     generator: Generator
     actions: Int[Array, " players"]
     rewards: Float[Array, " players"]
     changed: Bool[Array, ""]  # Whether a greedy action did.
 
 
-def _for_rows(team: Team, player: int, function: Callable[..., Any], memory: Memory) -> tuple[Memory, Any, Array]:
+def _for_rows(system: System, player: int, function: Callable[..., Any], memory: Memory) -> tuple[Memory, Any, Array]:
     """`function(rule, memory, legal, index)` gives a row's next memory, or None, and a result.
 
     A CPU takes the rows in turn, so that their intermediate results do not crowd its cache.
     """
-    rule, legal, learns = team.rules[player], team.game.legal_actions(player)[0], team.learns(player)
+    rule, legal, learns = system.rules[player], system.game.legal_actions(player)[0], system.learns(player)
 
     def one(index: Index, old: Memory) -> tuple[Memory, Any, Array]:
         new, result = function(own := rule.of_player(index), old, legal, index)
@@ -85,8 +87,8 @@ def _for_rows(team: Team, player: int, function: Callable[..., Any], memory: Mem
     return overlay(new, memory), results, changed.any()
 
 
-def play_together(team: Team, rows: AllPlayers, generator: Generator, step: Index) -> Step:
-    team, game, memories, changes, acted = team.at(step), team.game, list(rows.memories), [], []
+def play_together(system: System, players: AllPlayers, generator: Generator, step: Index) -> Step:
+    system, game, memories, changes, acted = system.at(step), system.game, list(players.memories), [], []
 
     def arrive(earned: Array, rule: DelayedLearner, memory: Memory, legal: Legal, index: Index) -> Any:
         return apply_change(memory, rule.arrive(memory, Visit(step, row(earned, index), legal))), None
@@ -94,16 +96,16 @@ def play_together(team: Team, rows: AllPlayers, generator: Generator, step: Inde
     def act(drawn: Any, rule: Learner, memory: Memory, legal: Legal, index: Index) -> Any:
         return None, _draw(rule, memory, legal, drawn(index))
 
-    for k, earned in enumerate(rows.earned):
+    for k, earned in enumerate(players.earned):
         if earned is not None:
-            memories[k], _, changed = _for_rows(team, k, functools.partial(arrive, earned), memories[k])
+            memories[k], _, changed = _for_rows(system, k, functools.partial(arrive, earned), memories[k])
             changes.append(changed)
         generator, drawn = uniforms_by_index(generator)
-        acted.append(_for_rows(team, k, functools.partial(act, drawn), memories[k])[1])
+        acted.append(_for_rows(system, k, functools.partial(act, drawn), memories[k])[1])
     generator, drawn = uniforms_by_index(generator)
     payoffs_of = (type(game) if on_cpu() else Game).sample_by_row(
         game,
-        as_users_see(game, team.policy(tuple(memories))),
+        as_users_see(game, system.policy(tuple(memories))),
         tuple(each if game.has_rows else each[0] for each in acted),
         drawn(jnp.arange(game.random_numbers)),
     )
@@ -129,12 +131,12 @@ def play_together(team: Team, rows: AllPlayers, generator: Generator, step: Inde
     rewards = []
     for k in range(game.num_players):
         generator, drawn = uniforms_by_index(generator)
-        memories[k], reward, changed = _for_rows(team, k, functools.partial(learn, k, drawn), memories[k])
+        memories[k], reward, changed = _for_rows(system, k, functools.partial(learn, k, drawn), memories[k])
         rewards.append(reward)
         changes.append(changed)
     totals = tuple(
         None if total is None else jnp.stack(compensated_add(total[:, 0], total[:, 1], reward), -1)
-        for total, reward in zip(rows.earned, rewards, strict=True)
+        for total, reward in zip(players.earned, rewards, strict=True)
     )
     return Step(
         AllPlayers(tuple(memories), totals),

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
-from jaxmal.core.axes import is_none, overlay, record, replace
+from jaxmal.core.axes import is_none, overlay, pytree, replace
 from jaxmal.core.checks import Requirement, enforce
 from jaxmal.core.dataflow import Dependence, dependence
 from jaxmal.dynamics.base import Model
@@ -39,10 +39,13 @@ def like(partial: Any, whole: Any) -> Any:
     return jax.tree.map(lambda new, old: None if new is None else old, partial, whole, is_leaf=is_none)
 
 
-@record
+@pytree
 @dataclasses.dataclass(frozen=True)
-class Team:
-    """Methods after `requirements` need an unbatched team that `at` has fixed in time. Memories have a state axis."""
+class System:
+    """A game with a rule for each player. Memories have a state axis.
+
+    The methods after `given` need a system without batch axes, in which `at` has replaced schedules by their values.
+    """
 
     rules: tuple[Any, ...]
     game: Game
@@ -87,8 +90,8 @@ class Team:
         for player, rule in enumerate(self.rules):
             enforce(rule.of_all_players().game_requirements(self.game, player))
             self.learns(player)
-        team = self.with_rules(with_present_schedules(rule, dtype) for rule in self.rules)
-        return replace(team, code=code_of(team, dtype))
+        system = self.with_rules(with_present_schedules(rule, dtype) for rule in self.rules)
+        return replace(system, code=code_of(system, dtype))
 
     def with_rules(self, rules: Any) -> Self:
         return replace(self, rules=tuple(rules))
@@ -252,9 +255,9 @@ class Team:
 
 
 @jax.jit
-def motion_at(team: Team, memories: Memories, time: Array) -> Memories:
+def motion_at(system: System, memories: Memories, time: Array) -> Memories:
     """Under `jit`, so that the many places that ask for it share one trace."""
-    return team.at(time).motion(memories, time)
+    return system.at(time).motion(memories, time)
 
 
 def _per_player(name: str, rules: Any, game: Game) -> tuple[Any, ...]:
