@@ -72,13 +72,12 @@ class _Loop:
         ]
         variables, arrays = [each for each, _ in pending], [array for _, array in pending]
         for variable in variables:
-            array, taken = arrays.pop(0), list(self.buffers.values())
-            # Two tables may start from the same buffer, which only one of them can keep.
-            if any(buffer in other.reads for buffer in array.reads for other in arrays) or set(taken) & set(
-                array.reads
-            ):
+            array = arrays.pop(0)
+            # Two tables may start from the same buffer, which only one of them can keep. Smaller arrays are copied.
+            rivals = {buffer for other in arrays if other.size >= array.size for buffer in other.reads}
+            if not (rivals | set(self.buffers.values())).isdisjoint(array.reads):
                 array = Array(array.shape, array.dtype, array.varying, array.at, array.flat)
-            self.buffers[variable] = emitter.own(array, [], variable.varying, variable.by_run)
+            self.buffers[variable] = emitter.own(array, arrays, variable.varying, variable.by_run)
 
     def _in_memory(self, variable: Variable) -> bool:
         return variable.by_run or variable.size > (8 if variable.indexed else self.emitter.memory.small)
