@@ -84,12 +84,12 @@ class Model(Rule):
         return play.joint_q_values(player, discount)
 
 
-def of_averages(play: Play, player: int, motion: Logits, by_visit: bool) -> tuple[Logits, Logits]:
+def of_averages(visits: Float[Array, " states"], motion: Logits, by_visit: bool) -> tuple[Logits, Logits]:
     """The `factors` of a motion that follows average rewards, on every step or only on visits to a state.
 
     A rare state's actions change those rewards little. Taking all of that factor out would magnify their rounding.
     """
-    share = play.visits(player)[:, None]
+    share = visits[:, None]
     # A state that only restarts lead to is never visited.
     factor = jnp.sqrt(share + 1e-6) * (jnp.where(share > restart_rate(share) ** 0.6, share, 1) if by_visit else 1)
     return Logits(jnp.broadcast_to(factor, motion.log.shape)), Logits(quotient(motion.log, factor))

@@ -198,4 +198,4 @@ class _Multiplicative(InLogs):
         return Logits(play.visits(player)[:, None] * self.field.mean_changes(x, x, play, player, time) / x)
 
     def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
-        return of_averages(play, player, self.motion(memory, play, player, time), by_visit=True)
+        return of_averages(play.visits(player), self.motion(memory, play, player, time), by_visit=True)

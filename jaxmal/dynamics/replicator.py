@@ -37,7 +37,7 @@ class StateGameReplicator(Selection):
         return None
 
     def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
-        return of_averages(play, player, self.motion(memory, play, player, time), by_visit=False)
+        return of_averages(play.stationary, self.motion(memory, play, player, time), by_visit=False)
 
 
 class Replicator(StateGameReplicator):
@@ -131,4 +131,4 @@ class StateCoupledReplicator(StateGameReplicator):
         return play.stationary[:, None] * super().payoffs(play, player)
 
     def factors(self, memory: Memory, play: Play, player: int, time: Array) -> tuple[Memory, Memory]:
-        return of_averages(play, player, self.motion(memory, play, player, time), by_visit=True)
+        return of_averages(play.stationary, self.motion(memory, play, player, time), by_visit=True)

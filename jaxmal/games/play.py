@@ -104,7 +104,9 @@ class Play:
 
     @cached_property
     def long_run(self) -> Float[Array, " states"]:
-        """`stationary`, in less time if there are many states and nothing else needs the passages."""
+        """`stationary`, in less time if nothing else needs the passages."""
+        if self.game.num_states == 1:
+            return jnp.ones(1)
         initial = self.game.initial_states()[:, None]
         return jax.vjp(self.process.gains(), initial)[1](initial)[0][:, 0]
 
@@ -175,14 +177,14 @@ class Play:
     def visits(self, player: int) -> Float[Array, " observations"]:
         """How often the player makes each observation."""
         if not self.game.hides_state:
-            return self.stationary
-        return einsum("so,s->o", self.game.observation_chances(player), self.stationary)
+            return self.long_run
+        return einsum("so,s->o", self.game.observation_chances(player), self.long_run)
 
     def beliefs(self, player: int) -> Float[Array, "observations states"]:
         """The chance of each state, given the player's observation."""
         chances = self.game.observation_chances(player).T
         # The floor gives a belief even where play never goes.
-        weights = chances * (self.stationary + restart_rate(chances))
+        weights = chances * (self.long_run + restart_rate(chances))
         return quotient(weights, jnp.maximum(weights.sum(1, keepdims=True), restart_rate(chances) ** 2))
 
     def observed_q_values(self, player: int, discount: Array | float | None) -> Float[Array, "observations actions"]:

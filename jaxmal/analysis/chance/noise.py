@@ -88,7 +88,7 @@ def diffusion(system: System, memories: Memories, time: Array) -> tuple[Float[Ar
     mean, squares = weighted.sum(1), einsum("sci,scj->sij", weighted, u)
     if states == 1:
         return squares[0] - jnp.outer(mean, mean), jnp.array(True)
-    visits, size = play.stationary[:, None, None], mean.size
+    visits, size = play.long_run[:, None, None], mean.size
     gains, biases = gains_and_biases(play.process, (own[..., None] * mean).reshape(states, size))
     onward = einsum("sci,sct->sit", weighted, own[steps.following])
     later = einsum("it,tj->ij", (visits * onward).reshape(size, states), biases)

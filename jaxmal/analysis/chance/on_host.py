@@ -1,6 +1,7 @@
 """NumPy code for one problem, over a batch and under `jit`."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,13 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxmal.backend import Mode, as_arrays, run_batch
+from jaxmal.backend.machine import cores
+from jaxmal.backend.threads import in_threads
 from jaxmal.core.axes import Shape, batch_shape, batch_shapes, flatten
 from jaxmal.core.checks import is_traced, real_dtype
 from jaxmal.run.failures import Run, RunError, Status
+
+_LARGEST_IN_THREADS = 10**5
 
 
 def on_host_for_each(function: Callable[..., np.ndarray], shape: Shape, inputs: Any, no_derivative: str) -> Any:
@@ -23,8 +28,24 @@ def on_host_for_each(function: Callable[..., np.ndarray], shape: Shape, inputs: 
     leaves = [
         np.broadcast_to(x, batch + x.shape[len(own) :]) for x, own in zip(leaves, batch_shapes(inputs), strict=True)
     ]
-    results = [job.one(structure.unflatten(x[index] for x in leaves)) for index in np.ndindex(batch)]
-    return as_arrays(np.reshape(results, batch + shape))
+    results, indices, finished = np.empty(batch + shape, job.dtype), list(np.ndindex(batch)), list[Shape]()
+    pending = iter(indices)
+
+    def work() -> None:
+        for index in pending:
+            results[index] = job.one(structure.unflatten(x[index] for x in leaves))
+            finished.append(index)
+
+    def stop() -> bool:
+        indices.clear()  # This ends `pending`.
+        return True
+
+    # SciPy's solvers release the GIL, but several large problems at once could exhaust the memory.
+    if len(indices) > 1 and math.prod(shape) <= _LARGEST_IN_THREADS:
+        in_threads([work] * min(cores(), len(indices)), stop, finished.__len__, len(indices), "chain")
+    else:
+        work()
+    return as_arrays(results)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -116,6 +116,7 @@ def root_near(system: System, memories: Memories, mode: Mode) -> tuple[Memories,
 
 @dataclasses.dataclass(frozen=True)
 class _Root(Run):
+    compact: ClassVar[bool] = True
     has_throw: ClassVar[bool] = True
 
     def __call__(self, problem: Problem, mode: Mode) -> tuple[Any, Array]:

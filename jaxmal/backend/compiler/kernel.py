@@ -11,9 +11,12 @@ from jaxmal.backend.compiler.analysis import analyse
 from jaxmal.backend.compiler.arrays import MOST_CONSTANTS, stored, write
 from jaxmal.backend.compiler.emitter import Emitter
 from jaxmal.backend.compiler.instructions import INT64, POINTER, Code, UnsupportedError, Value, is_supported
+from jaxmal.backend.compiler.loops import length
 from jaxmal.backend.compiler.operations import Translation, Variable
-from jaxmal.backend.compiler.storage import Buffer, ByRun, Memory, Registers, Shared, address
+from jaxmal.backend.compiler.storage import SMALL, Buffer, ByRun, Memory, Registers, Shared, address
 
+# A program of this `length` runs out of registers anyway, and compiles twice as fast with fewer arrays written out.
+_LONG = 14_000
 # XLA treats numbers below the smallest normal one as 0. Each entry sets the CPU to do so, and then sets it back.
 _FLUSH_TO_ZERO = {
     "x86_64": (
@@ -82,6 +85,8 @@ class _Kernel:
     def __init__(self, program: Translation, lanes: int, width: int) -> None:
         self.program, self.lanes, self.code = program, lanes, Code(width)
         self.memory, self.constants, self.slots = Memory(self.code, lanes, program.compact), list[np.ndarray](), 0
+        if length(program.run) > _LONG:
+            self.memory.small = min(self.memory.small, SMALL // 4)
         self.emitter, code = Emitter(self.memory), self.code
         self.total, first = self._argument(INT64), self._next_block()
         code.leave_if(do.compare("ge", first, self.total))
