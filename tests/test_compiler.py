@@ -49,7 +49,7 @@ def on_gpu(translation, arrays, batched, spans, total):
         guarded = [Address(driver.device_address(each) + GUARD) for each in results]
         stream = driver.Stream(0)
         kernel(
-            stream, inputs, [rows if own else None for own in batched], guarded + workspace, total, gpu._boards(1)[0]
+            stream, inputs, [rows if own else None for own in batched], guarded + workspace, total, gpu._signals(1)[0]
         )
         for target, array in zip(arrays + spans, inputs + results, strict=True):
             stream.copy(address_of(target), driver.device_address(array), target.nbytes)
