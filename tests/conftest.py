@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import emulated_gpu
 import jax
@@ -15,6 +16,7 @@ jax.config.update("jax_enable_x64", True)
 matplotlib.use("Agg")
 # XLA's programs here are small, and run once. The library's own code is compiled as it is for users.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+jax.config.update("jax_traceback_in_locations_limit", 0)
 # Python would otherwise spend a tenth of the time going through JAX's objects.
 gc.freeze()
 gc.set_threshold(100_000)
@@ -22,6 +24,11 @@ gc.set_threshold(100_000)
 
 def pytest_addoption(parser):
     parser.addoption("--all-on-gpu", action="store_true", help="give every test the `gpu` fixture")
+
+
+def pytest_collection_modifyitems(items):
+    """A test that waits goes first, while the other workers still have work."""
+    items.sort(key=lambda item: not item.get_closest_marker("waits"))
 
 
 @pytest.fixture
@@ -107,6 +114,7 @@ def _share_compiled_programs(tmp_path_factory, worker_id):
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
-    """A process can map only so many compiled kernels."""
+    """Linux lets a process map only 65,530 regions. Clearing the caches sooner would cost many traces."""
     yield
-    jax.clear_caches()
+    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()

@@ -333,3 +333,19 @@ def test_the_code_compiles_for_other_cpus(triple, cpu, width, has, lacks):
         module, machine = optimised(source(translated(*program)[0], lanes, width, triple).text, triple, cpu, "")
         assembly += machine.emit_assembly(module)
     assert has in assembly and lacks not in assembly
+
+
+def test_a_table_is_not_copied_when_its_own_row_enters_the_same_loop():
+    def function(table, count):
+        def refine(carry):
+            table, row, k = carry
+            return table.at[k].set(2 * row), row + table[k + 1], k + 1
+
+        def pop(k, table):
+            return jax.lax.while_loop(lambda carry: carry[2] < count, refine, (table, table[k], k))[0]
+
+        return jax.lax.fori_loop(0, count, pop, table)
+
+    arrays = [np.random.default_rng(0).integers(9, size=(3, 200, 100)).astype(float), np.array([3, 0, 5])]
+    check(function, arrays, [True, True])
+    assert Kernel(translated(function, arrays, [True, True])[0], 1).source.scratch < 1.5 * arrays[0][0].nbytes

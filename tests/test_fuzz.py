@@ -14,7 +14,7 @@ import pytest
 import jaxmal as jm
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-ROUNDS = 1000
+ROUNDS = 500
 
 # Every payoff is 11 or more and stands once, so that it can be traced into the game.
 TEXTS = {

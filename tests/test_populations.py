@@ -132,7 +132,7 @@ def test_fixation_at_the_extremes():
     logs[0, 1] = logs[-1, -2] = 0  # A mutant arises, and so the uniform populations' odds are those of fixation.
     shares = jm.long_run(WrightFisher(100, 3.0), jm.PopulationGame([[0, 0], [1, 1]])).shares
     relatively_close(shares[0] / shares[1], np.divide(*stationary(logs)[[0, -1]]))
-    with pytest.raises(jm.RunError, match="below 1e-300"):
+    with pytest.raises(jm.RunError, match=r"below 1e-300.*the size\.$"):
         jm.long_run(WrightFisher(100, 50.0), jm.PopulationGame([[1, 0], [0, 1.1]]))
 
 

@@ -125,7 +125,7 @@ def test_a_failed_run_spares_its_neighbours():
     result = solved(scales, start, max_steps=2000, throw=False)
     assert result.ok.tolist() == [True, False, True] and np.isnan(result.policy[0][1]).all()
     close(result.policy[0][2], solved(np.ones(()), start).policy[0], 1e-8)
-    with pytest.raises(jm.RunError, match=r"1 of 3 runs failed. Run \[1\].*max_steps"):
+    with pytest.raises(jm.RunError, match=r"1 of 3 runs failed. Run \[1\].*max_steps.*throw=False"):
         solved(scales, start, max_steps=2000)
 
 

@@ -98,6 +98,16 @@ def test_a_failed_run_loses_no_other_of_its_point():
         np.testing.assert_array_equal(jm.sweep(function, {"gain": [0.0]}).value, [[0.5, np.nan]])
 
 
+def test_a_failed_run_that_all_points_share_fails_them_all():
+    game = jm.games.matching_pennies()
+
+    def function(offset):
+        return offset + (jm.solve(Replicator(), game, ([0.9, 0.1],) * 2, [0, 100], max_steps=3).policy[0][-1, 0] > 0)
+
+    with pytest.warns(RuntimeWarning, match="2 of 2"):
+        assert np.isnan(jm.sweep(function, {"offset": [1.0, 2.0]}).value).all()
+
+
 def test_analyses_fail_point_by_point_too():
     with pytest.warns(RuntimeWarning, match="1 of 2"):
         found = jm.sweep(lambda x: jm.average_reward(jm.games.stag_hunt(), (x, x))[0], {"x": [[1, 0], [1, 1]]})
@@ -130,6 +140,7 @@ assert not sys.argv[2:] or found.identical(swept(checkpoint=sys.argv[1].rsplit("
 """
 
 
+@pytest.mark.waits
 def test_devices_and_processes_do_not_change_sampled_results(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -43,14 +43,20 @@ def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = Fal
         leaf if leaf.dtype == each.dtype or isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, each.dtype)
         for leaf, each in zip(leaves, program.inputs, strict=True)
     ]
-    if traced:
-        *outputs, _ = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw)
-    else:
+    if not traced:
         *outputs, status = _now(leaves, program, shapes)
-        if throw:
+        failed = throw and np.asarray(status).any()
+        # Within a trace, the failure has to become part of it, where a sweep can find it.
+        if not (traced := failed and _is_tracing()) and failed:
             _check(program, status)
         outputs = outputs if on_host else as_arrays(outputs)
+    if traced:
+        *outputs, _ = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw)
     return program.structure.unflatten(outputs)
+
+
+def _is_tracing() -> bool:
+    return isinstance(jax.lax.neg(np.float32(0)), jax.core.Tracer)
 
 
 def as_arrays(tree: Any) -> Any:
