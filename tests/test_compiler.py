@@ -339,13 +339,14 @@ def test_a_table_is_not_copied_when_its_own_row_enters_the_same_loop():
     def function(table, count):
         def refine(carry):
             table, row, k = carry
-            return table.at[k].set(2 * row), row + table[k + 1], k + 1
+            following = row + table[k + 1]
+            return table.at[k].set(2 * row), following, k + 1
 
         def pop(k, table):
             return jax.lax.while_loop(lambda carry: carry[2] < count, refine, (table, table[k], k))[0]
 
         return jax.lax.fori_loop(0, count, pop, table)
 
-    arrays = [np.random.default_rng(0).integers(9, size=(3, 200, 100)).astype(float), np.array([3, 0, 5])]
+    arrays = [np.random.default_rng(0).integers(9, size=(3, 40, 80)).astype(float), np.array([3, 0, 5])]
     check(function, arrays, [True, True])
     assert Kernel(translated(function, arrays, [True, True])[0], 1).source.scratch < 1.5 * arrays[0][0].nbytes
