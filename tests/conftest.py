@@ -36,7 +36,7 @@ def gpu(monkeypatch):
     """Even the smallest batch goes to the GPU, which is emulated if JAX has none."""
     monkeypatch.setattr(paths, "_RUNS_PER_CORE", 0)
     monkeypatch.setenv("JAXMAL_GPU_KERNELS", "1")
-    undo = jax.clear_caches if jax.default_backend() == "gpu" else emulated_gpu.install(monkeypatch)
+    undo = (lambda: None) if jax.default_backend() == "gpu" else emulated_gpu.install(monkeypatch)
     yield
     undo()
 

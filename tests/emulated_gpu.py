@@ -85,14 +85,13 @@ def replace_driver(monkeypatch):
 
 
 def install(monkeypatch):
-    """It returns a function that undoes the rest."""
+    """It returns a function that undoes the rest. What `jit` has compiled already keeps its path."""
     for module in batching, paths:
         monkeypatch.setattr(module, "on_cpu", lambda: False)
     replace_driver(monkeypatch)
 
     def lower(cpu):
         mlir.register_lowering(batching._batch, functools.partial(batching._lowered, cpu=cpu), "cpu")
-        jax.clear_caches()
 
     lower(False)
     return functools.partial(lower, True)

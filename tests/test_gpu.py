@@ -36,6 +36,11 @@ def q_values(arrays):
     return list(map(jm.QValues, arrays))
 
 
+def jit(function):
+    """With a cache of its own, so that the path is chosen anew."""
+    return jax.jit(lambda *arguments: function(*arguments))
+
+
 def without_a_gpu(function, *arguments):
     """From the CPU's kernel."""
     with pytest.MonkeyPatch.context() as patch:
@@ -78,7 +83,7 @@ def test_a_kernel_gives_the_bits_of_the_cpu(name, x64, launches):
         expected = without_a_gpu(JOBS[name], STARTS)
         assert not launches
         same(JOBS[name](STARTS), expected)
-        same(jax.jit(JOBS[name])(STARTS), expected)
+        same(jit(JOBS[name])(STARTS), expected)
     assert [runs for _, runs in launches] == [301, 301]
 
 
@@ -91,7 +96,7 @@ def test_derivatives(name, launches):
         return jax.grad(outcome)(starts), jax.jvp(outcome, (starts,), (starts,))[1]
 
     expected = without_a_gpu(both, STARTS)
-    for found in both(STARTS), jax.jit(both)(STARTS):
+    for found in both(STARTS), jit(both)(STARTS):
         jax.tree.map(lambda *pair: close(*pair, 1e-11), found, expected)
     assert len({kernel for kernel, _ in launches}) == 3
 
@@ -208,7 +213,7 @@ def test_a_failed_run_is_named(launches):
     with pytest.raises(jm.RunError, match=r"1 of 50 runs failed. Run \[40\]"):
         run(temperatures)
     with pytest.raises(Exception, match=r"1 of 50 runs failed. Run \[40\]"):
-        jax.block_until_ready(jax.jit(run)(temperatures))
+        jax.block_until_ready(jit(run)(temperatures))
     assert len(launches) == 2
 
 
@@ -239,7 +244,7 @@ def test_a_small_batch_goes_to_the_cpu_under_jit_too(launches, monkeypatch):
     monkeypatch.setattr(paths, "_RUNS_PER_CORE", 1000)
     found = JOBS["simulate"](STARTS)
     same(found, expected)
-    same(jax.jit(JOBS["simulate"])(STARTS), expected)
+    same(jit(JOBS["simulate"])(STARTS), expected)
     assert len(launches) == 1 and not found[0].committed and {each.platform for each in found[0].devices()} == {"cpu"}
 
 
@@ -250,7 +255,7 @@ def refuse(_):
 @pytest.mark.parametrize("name", ["iterate", "simulate"])
 def test_on_xla_the_steps_have_a_known_count(name, gpu, monkeypatch):
     monkeypatch.setattr(driver, "require_gpu", refuse)
-    loops = re.findall(r" while\(.*", jax.jit(JOBS[name]).lower(STARTS).compile().as_text())
+    loops = re.findall(r" while\(.*", jit(JOBS[name]).lower(STARTS).compile().as_text())
     assert loops and all("known_trip_count" in loop for loop in loops)
 
 
@@ -262,9 +267,8 @@ def test_without_cuda_core_xla_gives_the_same(name, launches, monkeypatch, float
         return JOBS[name](starts)[0][:, -1, 0, 0].sum()
 
     few = [x[:3].astype(np.float32) for x in STARTS]
-    functions = [JOBS[name]] + [jax.jit(jax.grad(outcome))] * (name in ("smooth", "iterate"))
+    functions = [JOBS[name]] + [lambda x: jit(jax.grad(outcome))(x)] * (name in ("smooth", "iterate"))
     expected = [without_a_gpu(function, few) for function in functions]
-    jax.clear_caches()
     monkeypatch.setattr(driver, "require_gpu", refuse)
     monkeypatch.setattr(batching, "_launch", None)
     for function, wanted in zip(functions, expected, strict=True):
@@ -277,7 +281,7 @@ def test_float32_products_are_exact_on_xla():
         save = lambda now: jax.scipy.special.erfinv(now.policy[0] @ now.policy[0].T)  # noqa: E731
         return jm.iterate(dynamics.ActorCritic(0.1), game(), start, 1, save=save, dtype=np.float32).saved
 
-    products = [line for line in jax.jit(run).lower(STARTS).as_text().splitlines() if "dot_general" in line]
+    products = [line for line in jit(run).lower(STARTS).as_text().splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
 
 
