@@ -2,7 +2,9 @@
 
 import functools
 
+import diffrax
 import jax
+import jax.numpy as jnp
 import networkx
 import numpy as np
 from numba_kernels import network_q_learners
@@ -22,7 +24,7 @@ def network(players, actions):
 
 
 def at_equal_accuracy(ours, theirs):
-    """Each at its cheapest tolerance that puts 99.9% of the probabilities within 1e-6."""
+    """Each at its cheapest tolerance that puts 99.9% of the results within 1e-6."""
     truth = theirs(1e-12)
 
     def tuned(function):
@@ -52,6 +54,32 @@ def replicator_on_a_network(players, actions, runs):
     return *at_equal_accuracy(ours, theirs), "SciPy with a sparse matrix", 1
 
 
+def gradient_on_a_network(players):
+    """Of the first action's total share at the end, in the start."""
+    matrix, payoffs = network(players, 2)
+    game, start = jm.NetworkGame(matrix, payoffs), RNG.dirichlet([1, 1], players)
+    own, other = matrix.nonzero()
+
+    def ours(start, tolerance):
+        path = jm.solve(jm.dynamics.Replicator(), game, (start,), TS[[0, -1]], rtol=tolerance, atol=tolerance)
+        return path.policy[0][-1]
+
+    def field(_, logits, __):
+        x = jax.nn.softmax(logits)
+        f = jax.ops.segment_sum(x[other], own, players, indices_are_sorted=True) @ payoffs.T
+        return f - (x * f).sum(-1, keepdims=True)
+
+    def theirs(start, tolerance):
+        problem = diffrax.ODETerm(field), diffrax.Tsit5(), 0, TS[-1], None, jnp.log(start)
+        controller = diffrax.PIDController(tolerance, tolerance)
+        return jax.nn.softmax(diffrax.diffeqsolve(*problem, stepsize_controller=controller).ys[-1])
+
+    def gradient(run):
+        return functools.partial(jax.jit(jax.grad(lambda *given: run(*given)[:, 0].sum())), start)
+
+    return *at_equal_accuracy(gradient(ours), gradient(theirs)), "diffrax", 1
+
+
 def q_learners_on_a_network(players, actions, runs, steps, dtype=np.float64):
     matrix, payoffs = network(players, actions)
     game, start = jm.NetworkGame(matrix, payoffs), RNG.random((players, actions))
@@ -71,7 +99,7 @@ def q_learners_on_a_network(players, actions, runs, steps, dtype=np.float64):
 
 def replicator_in_groups(size, actions, runs):
     counts, weights = all_counts(size - 1, actions), RNG.normal(size=(actions, actions))
-    game = jm.GroupGame(lambda others: jax.numpy.tanh(weights @ others / size), actions, size)
+    game = jm.GroupGame(lambda others: jnp.tanh(weights @ others / size), actions, size)
     starts = RNG.dirichlet(np.ones(actions), runs)
     logs = stats.multinomial.logpmf(counts, size - 1, np.full(actions, 1 / actions)) + (size - 1) * np.log(actions)
     payoffs = np.asarray(game.payoffs)
@@ -117,4 +145,5 @@ TASKS |= {
     )
     for size, actions, runs in [(6, 2, 4096), (100, 3, 256)]
 }
+TASKS |= {f"gradient, {each:,} players": functools.partial(gradient_on_a_network, each) for each in (1000, 10_000)}
 print_comparisons(TASKS)

@@ -5,7 +5,6 @@ import functools
 import re
 import threading
 
-import jax
 import numpy as np
 from jax.interpreters import mlir
 

@@ -17,6 +17,9 @@ from jaxmal.core.derivatives import is_perturbed
 from jaxmal.games.base import Game, Policy
 from jaxmal.games.play import Play
 
+# With fewer states, their shares alone are not worth compiling all the passages.
+_MANY_FOR_SHARES = 40
+
 
 def has_many_states(game: Game) -> bool:
     """With fewer, solving the chain again takes less time than a product with the Jacobian."""
@@ -61,6 +64,10 @@ class JacobianPlay(Play):
     @cached_property
     def _excursions(self) -> Float[Array, "states entries+1 kinds"]:
         return self.with_jacobian(_excursions, _excursion_jacobian)
+
+    @cached_property
+    def long_run(self) -> Float[Array, " states"]:
+        return self.stationary if self.game.num_states > _MANY_FOR_SHARES else super().long_run
 
     @cached_property
     def away(self) -> Float[Array, "states *actions kinds"]:
