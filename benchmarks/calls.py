@@ -145,7 +145,21 @@ def studies(size):
         return jm.simulate(rule, game, start, steps, key=key, save_every=steps, **options).policy[0]
 
     q, shares = list(map(jm.QValues, policy)), ([0.3, 0.3, 0.4],)
+    noisy = np.random.default_rng(0).dirichlet(np.ones(2 * size), (2, 2 * size))
+    hidden = jm.MarkovGame(markov.rewards, markov.transitions, 0.9, observations=noisy)
+    crowded = jm.PopulationGame.from_fitness(lambda x: -(x**2) * np.arange(1, 1 + 3 * size), 3 * size)
+    table_policy, crowd = random_policy(table), random_policy(crowded)
+
+    def attraction(x):
+        return learners.ExperienceWeightedAttraction(0.9, x, 0.8)
+
     return {
+        "greedy_policy (no gradient)": lambda x: jm.greedy_policy(discounted(x), policy)[0],
+        "observations, iterate": lambda x: jm.iterate(dynamics.ActorCritic(x), hidden, policy, 100).policy[0],
+        "observations (sampled)": lambda x: sampled(learner(x), hidden, q, 10**4),
+        "from_fitness, solve": lambda x: jm.solve(dynamics.BoltzmannQ(x), crowded, crowd, TS).policy[0],
+        "Batched (sampled)": lambda x: sampled(learners.Batched(learner(x), 10), markov, q, 10**4),
+        "attraction (sampled)": lambda x: sampled(attraction(x), table, list(map(jm.QValues, table_policy)), 10**4),
         "values": lambda x: jm.values(discounted(x), policy),
         "action_values": lambda x: jm.action_values(discounted(x), policy)[0],
         "best_response": lambda x: jm.best_response(discounted(x), policy)[0],
@@ -161,6 +175,7 @@ def studies(size):
         "long_run (no gradient)": lambda x: jm.long_run(populations.Fermi(10 * size, x, 0.01), population).shares,
         "alpha_rank (no gradient)": lambda x: jm.alpha_rank(table, x, 50).mass,
         "fluctuations": lambda x: jm.fluctuations(learner(x), markov, q, [0, 1000]).std[0],
+        "stationary_fluctuations (alone)": lambda x: jm.stationary_fluctuations(learner(x), markov, q).std[0],
     }
 
 
@@ -254,7 +269,10 @@ if __name__ == "__main__":
         ways,
         {
             name + ", ten times the size" * (size > 1): [
-                None if "grad" in way and "(" in name else (study_call, name, size, way) for way in ways
+                None
+                if ("grad" in way and "(" in name) or (way != "one" and "alone" in name)
+                else (study_call, name, size, way)
+                for way in ways
             ]
             for name in studies(1)
             for size in (1, 10)

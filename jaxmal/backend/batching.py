@@ -45,10 +45,11 @@ def run_batch(job: Job, inputs: Any, *, throw: bool = False, on_host: bool = Fal
     ]
     if not traced:
         *outputs, status = _now(leaves, program, shapes)
-        failed = throw and np.asarray(status).any()
-        # Within a trace, the failure has to become part of it, where a sweep can find it.
-        if not (traced := failed and _is_tracing()) and failed:
-            _check(program, status)
+        if throw and not np.asarray(outputs[-1]).all():
+            # Within a trace, the failure has to become part of it, where a sweep can find it.
+            traced = _is_tracing()
+            if not traced:
+                _check(program, status)
         outputs = outputs if on_host else as_arrays(outputs)
     if traced:
         *outputs, _ = _batch.bind(*leaves, program=program, shapes=shapes, throw=throw)
