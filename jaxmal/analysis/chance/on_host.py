@@ -62,7 +62,7 @@ class _OnHost(Run):
     def _with_status(self, inputs: Any) -> tuple[np.ndarray, np.int32]:
         try:
             return self.one(inputs), np.int32(Status.OK)
-        except ValueError, RunError:
+        except (ValueError, RunError):
             return np.zeros(self.shape, self.dtype), np.int32(Status.NO_LONG_RUN)
 
     def check_derivative(self, first: bool) -> None:
