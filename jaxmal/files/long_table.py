@@ -149,9 +149,10 @@ def _layout(columns: Columns, states: pd.Series, players: list[str], opponent: l
 def _numbered(column: pd.Series, spelling: Callable[[str], str]) -> tuple[np.ndarray, list[str]]:
     """Each row's index, and the names in order of first appearance."""
     found: dict[str, tuple[int, str]] = {}
-    names = {text: unmarked(text) for text in dict.fromkeys(column.tolist())}
+    texts = column.tolist()
+    names = {text: unmarked(text) for text in dict.fromkeys(texts)}
     codes = {text: found.setdefault(spelling(name), (len(found), name))[0] for text, name in names.items()}
-    return np.array([codes[text] for text in column.tolist()]), [name for _, name in found.values()]
+    return np.array([codes[text] for text in texts]), [name for _, name in found.values()]
 
 
 def _repeated(columns: Columns, layout: _Layout, axes: list[int], values: np.ndarray, title: str) -> np.ndarray:
